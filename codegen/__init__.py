@@ -1,0 +1,1 @@
+"""Plans to source text. `kernels/` holds the hand-written bodies that the text is built from."""

@@ -1,0 +1,76 @@
+"""Generated files to GPU machine code. This needs no GPU.
+
+Run as a script, it leaves PTX and a resource report beside each file. Triton fixes at import
+whether it compiles or interprets, so `assemble` gives that job a process of its own.
+"""
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+
+def import_file(path: Path) -> ModuleType:
+    location = importlib.util.spec_from_file_location(path.stem, path)
+    assert location is not None and location.loader is not None
+    module = importlib.util.module_from_spec(location)
+    location.loader.exec_module(module)
+    return module
+
+
+def compile_entry(module: ModuleType, arch: int) -> CompiledKernel:
+    """Compile for the declared signature, so that no argument's value ever causes a recompile."""
+    types, hints = {}, {}
+    for position, (name, declared) in enumerate(module.SIGNATURE.items()):
+        types[name], _, alignment = declared.partition(":")
+        if alignment:
+            hints[(position,)] = [["tt.divisibility", int(alignment)]]
+    source = ASTSource(getattr(module, module.__name__), types, attrs=hints)
+    return triton.compile(source, GPUTarget("cuda", arch, 32), module.OPTIONS)
+
+
+def resources(kernel: CompiledKernel) -> dict[str, int]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    return {
+        "registers": int(usage["REG"]),
+        "stack_bytes": int(usage["STACK"]),
+        "shared_bytes": kernel.metadata.shared,
+        "warps": kernel.metadata.num_warps,
+    }
+
+
+def assemble(paths: Sequence[Path], arch: int) -> None:
+    """Write NAME.ptx and NAME.json beside each NAME.py."""
+    subprocess.run(
+        [sys.executable, "-P", "-B", __file__],
+        input=json.dumps([arch, list(map(str, paths))]),
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        text=True,
+        check=True,
+    )
+
+
+def _assemble_here(arch: int, paths: list[str]) -> None:
+    for path in map(Path, paths):
+        kernel = compile_entry(import_file(path), arch)
+        report = {"arch": f"sm_{arch}", **resources(kernel)}
+        path.with_suffix(".ptx").write_text(kernel.asm["ptx"], encoding="utf-8")
+        path.with_suffix(".json").write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    _assemble_here(*json.load(sys.stdin))

@@ -1,0 +1,90 @@
+"""Arithmetic and launch primitives that mean the same on a GPU and in Triton's interpreter."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round fp32 to the nearest `dtype`, ties to even."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        # The interpreter's own conversion truncates.
+        bits = value.to(tl.uint32, bitcast=True)
+        nearest = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        return nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return value.to(dtype)
+
+
+@triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:
+        # The interpreter would multiply the bit patterns of bf16 operands.
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), sums)
+    else:
+        return tl.dot(a, b, sums, input_precision=precision)
+
+
+@triton.jit
+def below(index: tl.tensor, limit: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+    """The mask `index < limit`, which compiles to nothing where blocks divide the limit."""
+    if tl.constexpr(limit) % block == 0:
+        return tl.full(index.shape, True, tl.int1)
+    else:
+        return index < limit
+
+
+@triton.jit
+def await_inputs(dependent_launch: tl.constexpr) -> None:
+    """Wait until the kernel before has finished, then let the next one start.
+
+    Every program calls this before it writes or exits. So ahead of the call a program may read
+    anything that is two kernels old.
+    """
+    if dependent_launch and not INTERPRETED:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+# The interpreter has no libdevice, so it takes these from their definitions, in fp64.
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        return tl.where(tl.abs(x) < 1e-8, x, (tl.exp(x.to(tl.float64)) - 1).to(tl.float32))
+    else:
+        return libdevice.expm1(x)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        return tl.where(tl.abs(x) < 1e-8, x, tl.log(x.to(tl.float64) + 1).to(tl.float32))
+    else:
+        return libdevice.log1p(x)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        shrink = expm1(-2 * tl.abs(x))
+        return tl.where(x < 0, shrink, -shrink) / (shrink + 2)
+    else:
+        return libdevice.tanh(x)
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        size = tl.exp(exponent.to(tl.float64) * tl.log(tl.abs(base).to(tl.float64))).to(tl.float32)
+        odd = tl.floor(exponent / 2) * 2 != exponent
+        whole = tl.floor(exponent) == exponent
+        signed = tl.where(whole, tl.where(odd, -size, size), float("nan"))
+        return tl.where((exponent == 0) | (base == 1), 1.0, tl.where(base < 0, signed, size))
+    else:
+        return libdevice.pow(base, exponent)

@@ -1,0 +1,105 @@
+"""The grouped GEMM behind both projections of the thin and wide schedules."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from moefuse.codegen.kernels.basics import await_inputs, multiply_add
+from moefuse.codegen.kernels.projection import Block, Projection, activate
+from moefuse.codegen.kernels.rows import Sink, Source, load_rows, locate_rows
+from moefuse.codegen.kernels.sort import load_tile
+
+
+class Gemm(NamedTuple):
+    source: Source
+    projection: Projection
+    sink: Sink
+    block: Block
+    precision: tl.constexpr
+
+
+class Tiling(NamedTuple):
+    rows: tl.constexpr
+    thin: tl.constexpr
+    tail: tl.constexpr  # a tile with no more rows than this runs thin, at this height
+    persistent: tl.constexpr
+
+
+@triton.jit
+def accumulate(
+    sums: tl.tensor, inputs: tl.tensor, tile: tl.tensor, thin: tl.constexpr, precision: tl.constexpr
+) -> tl.tensor:
+    # Hopper's left operand has at least 64 rows and its right as few as 8: few tokens go right.
+    if thin:
+        return multiply_add(tile, inputs.T, sums, precision)
+    else:
+        return multiply_add(inputs, tile.T, sums, precision)
+
+
+@triton.jit
+def multiply_tile(
+    gemm: Gemm,
+    expert: tl.tensor,
+    first_row: tl.tensor,
+    height: tl.tensor,
+    column: tl.tensor,
+    rows: tl.constexpr,
+    thin: tl.constexpr,
+) -> None:
+    located = locate_rows(gemm.source, first_row, height, rows)
+    if thin:
+        first = tl.zeros([gemm.block.weight_rows, rows], tl.float32)
+    else:
+        first = tl.zeros([rows, gemm.block.weight_rows], tl.float32)
+    second = first
+    for start in range(0, gemm.projection.depth, gemm.block.depth):
+        inputs = load_rows(gemm.source, located, start, gemm.projection.depth, gemm.block.depth)
+        tile = gemm.projection.stacks[0].load(
+            gemm.projection.stacks[0], gemm.projection, expert, column, start, gemm.block
+        )
+        first = accumulate(first, inputs, tile, thin, gemm.precision)
+        if gemm.projection.pairing == "separate":
+            tile = gemm.projection.stacks[1].load(
+                gemm.projection.stacks[1], gemm.projection, expert, column, start, gemm.block
+            )
+            second = accumulate(second, inputs, tile, thin, gemm.precision)
+    if thin:
+        first, second = first.T, second.T
+    outputs = activate(first, second, gemm.projection, expert, column, gemm.block)
+    gemm.sink.store(gemm.sink, outputs, first_row, height, column, gemm.projection.columns)
+
+
+@triton.jit
+def find_job(
+    gemm: Gemm, tiles: tl.tensor, job: tl.tensor, tile_count: tl.tensor, blocks: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Jobs go through bands of eight tiles, column by column, so both operands stay in L2."""
+    tile, block = tl.swizzle2d(job // blocks, job % blocks, tile_count, blocks, 8)
+    expert, first_row, height = load_tile(tiles, tile)
+    return expert, first_row, height, block * gemm.block.columns
+
+
+@triton.jit
+def grouped_gemm(
+    gemm: Gemm, tiles: tl.tensor, tiling: Tiling, dependent_launch: tl.constexpr
+) -> None:
+    """Apply each tile's expert to the tile's rows. A job is one block of columns of one tile."""
+    await_inputs(dependent_launch)
+    blocks: tl.constexpr = (gemm.projection.columns + gemm.block.columns - 1) // gemm.block.columns
+    if tiling.persistent:
+        tile_count = tl.load(tiles)
+        jobs = tile_count * blocks
+        for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), flatten=True):
+            expert, first_row, height, column = find_job(gemm, tiles, job, tile_count, blocks)
+            multiply_tile(gemm, expert, first_row, height, column, tiling.rows, tiling.thin)
+    else:
+        tile_count = tl.num_programs(0) // blocks
+        expert, first_row, height, column = find_job(
+            gemm, tiles, tl.program_id(0), tile_count, blocks
+        )
+        if height > tiling.tail:
+            multiply_tile(gemm, expert, first_row, height, column, tiling.rows, tiling.thin)
+        elif tiling.tail > 0:
+            if height > 0:
+                multiply_tile(gemm, expert, first_row, height, column, tiling.tail, True)

@@ -1,0 +1,1 @@
+"""Specs, formulas and plans: the frozen data that the stages of the compiler exchange."""

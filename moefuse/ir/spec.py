@@ -1,0 +1,123 @@
+"""What a layer of experts computes, and the tensors that it reads."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+from moefuse.ir.formula import Formula
+
+COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+MAX_EXPERTS = 4096  # the sort keeps one counter for each expert in registers
+MAX_TOP_K = 256  # the finalize step is unrolled over a token's slots
+MAX_SLOTS = 2**30  # positions in the sorted order are 32-bit
+
+Value = TypeVar("Value")
+
+
+class Pairing(StrEnum):
+    """Where the activation's two inputs lie. `gate` names the one with the lower rows."""
+
+    NONE = "none"
+    HALVES = "halves"
+    INTERLEAVED = "interleaved"
+    SEPARATE = "separate"
+
+    @property
+    def rows_per_column(self) -> int:
+        """Rows of one weight tensor that feed one column of the activation."""
+        return 2 if self in (Pairing.HALVES, Pairing.INTERLEAVED) else 1
+
+    @property
+    def projections(self) -> int:
+        return 1 if self is Pairing.NONE else 2
+
+
+class IdRule(StrEnum):
+    """What becomes of a slot whose expert id is out of range."""
+
+    DROP = "drop"
+    CLAMP = "clamp"
+    WRAP = "wrap"  # negative ids count from the end, as in indexing
+
+
+class Operands(NamedTuple, Generic[Value]):
+    """A layer's inputs, in the order that `torch.ops.moefuse.moe` takes them.
+
+    Weights are [experts, outputs, inputs] with any strides. `up` also holds the gate unless the
+    pairing is separate.
+    """
+
+    x: Value
+    ids: Value
+    up: Value
+    down: Value
+    weights: Value | None = None
+    gate: Value | None = None
+    up_bias: Value | None = None
+    gate_bias: Value | None = None
+    down_bias: Value | None = None
+    scalars: Value | None = None
+
+    def present(self) -> dict[str, Value]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    """out[t] = sum over j of weights[t, j] * down_e(activation(gate_e(x[t]), up_e(x[t]))).
+
+    Here e = ids[t, j]. A slot is one pair (t, j), numbered t * top_k + j.
+    """
+
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+    out_features: int
+    dtype: torch.dtype
+    out_dtype: torch.dtype
+    pairing: Pairing
+    activation: Formula
+    weighted: bool = True
+    biases: tuple[str, ...] = ()  # names of operands
+    ids_below: IdRule = IdRule.DROP
+    ids_above: IdRule = IdRule.DROP
+
+    def __post_init__(self) -> None:
+        for name, dtype in (("dtype", self.dtype), ("output dtype", self.out_dtype)):
+            if dtype not in COMPUTE_DTYPES:
+                raise ValueError(f"the {name} must be bfloat16, float16 or float32, got {dtype}")
+        for name, size, limit in (
+            ("experts", self.experts, MAX_EXPERTS),
+            ("experts per token", self.top_k, MAX_TOP_K),
+        ):
+            if not 1 <= size <= limit:
+                raise ValueError(f"the number of {name} must be from 1 to {limit}, got {size}")
+        sizes = (self.hidden, self.width, self.out_features)
+        if min(sizes) < 1:
+            raise ValueError(f"the hidden, expert and output widths must be positive, got {sizes}")
+
+    @property
+    def weights_per_expert(self) -> int:
+        return self.width * (self.pairing.projections * self.hidden + self.out_features)
+
+    def operand_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        """The operands that this layer takes, with their shapes."""
+        up_rows = self.width * self.pairing.rows_per_column
+        shapes: dict[str, tuple[int, ...]] = {
+            "x": (tokens, self.hidden),
+            "ids": (tokens, self.top_k),
+            "up": (self.experts, up_rows, self.hidden),
+            "down": (self.experts, self.out_features, self.width),
+        }
+        if self.weighted:
+            shapes["weights"] = (tokens, self.top_k)
+        if self.pairing is Pairing.SEPARATE:
+            shapes["gate"] = shapes["up"]
+        for bias in self.biases:
+            shapes[bias] = shapes[bias.removesuffix("_bias")][:2]
+        if self.activation.scalars:
+            shapes["scalars"] = (self.activation.scalars,)
+        return shapes

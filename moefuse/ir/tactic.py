@@ -1,0 +1,36 @@
+"""The choices that the runtime makes within a plan."""
+
+from dataclasses import dataclass
+
+from moefuse.ir.sizes import power_of_two
+
+MIN_TILE_ROWS = 16  # the plan sizes the tile table for this height
+SORT_PROGRAMS = 128  # at most; each one reads the counts of all the others
+
+
+def sort_bins(experts: int) -> int:
+    """Triton's histogram takes a power of two, and at least a warp's worth."""
+    return max(32, power_of_two(experts))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """How one projection is cut into programs."""
+
+    columns: int  # outputs of one program
+    depth: int  # inputs of one step of its loop
+    warps: int = 4
+    stages: int = 1  # loads in flight: pipeline depth, or the unroll factor of a slot kernel
+    tail: int = 0  # an expert's last tile takes this height where its rows fit
+    tma: bool = False
+    persistent: int = 0  # this many programs loop over the tiles; 0 gives each tile its own
+
+
+@dataclass(frozen=True)
+class Tactic:
+    up: Tile
+    down: Tile
+    rows: int = 1  # the height of an expert tile
+    dependent_launch: bool = False  # a kernel starts while the one before it drains
+    precount: bool = False  # the sort counts in a launch of its own
+    tf32: bool = False

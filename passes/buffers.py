@@ -1,0 +1,67 @@
+"""The buffers that each schedule needs, packed into one workspace by live range."""
+
+from dataclasses import replace
+
+import sympy
+import torch
+
+from moefuse.ir.plan import Buffer, Finalize, Schedule, Stage
+from moefuse.ir.sizes import T
+from moefuse.ir.spec import MoeSpec
+from moefuse.ir.tactic import MIN_TILE_ROWS, SORT_PROGRAMS, sort_bins
+
+BUFFER_ALIGNMENT = 512  # that of torch's CUDA allocator
+
+
+def required_buffers(spec: MoeSpec, schedule: Schedule, finalize: Finalize) -> list[Buffer]:
+    def buffer(
+        name: str, dtype: torch.dtype, shape: list[sympy.Expr], born: Stage, last_read: Stage
+    ) -> Buffer:
+        return Buffer(name, dtype, tuple(map(sympy.S, shape)), born, last_read)
+
+    slots, index = T * spec.top_k, torch.int32
+    buffers = [buffer("mid", spec.dtype, [slots, spec.width], Stage.UP, Stage.DOWN)]
+    if schedule is Schedule.SLOT:
+        return buffers
+
+    scatters = finalize is Finalize.SCATTER
+    tiles = sympy.floor(slots / MIN_TILE_ROWS) + spec.experts
+    buffers += [
+        buffer("counts", index, [SORT_PROGRAMS, sort_bins(spec.experts)], Stage.COUNT, Stage.SORT),
+        buffer("order", index, [slots], Stage.SORT, Stage.DOWN if scatters else Stage.UP),
+        buffer("tiles", index, [1 + tiles, 4], Stage.SORT, Stage.DOWN),
+    ]
+    if not scatters:
+        buffers += [
+            buffer("places", index, [slots], Stage.SORT, Stage.FINISH),
+            buffer("parts", spec.dtype, [slots, spec.out_features], Stage.DOWN, Stage.FINISH),
+        ]
+    elif spec.out_dtype is not torch.float32:
+        # It is zeroed ahead of the first kernel, so that the launches form one chain.
+        shape = [T, spec.out_features]
+        buffers.append(buffer("sums", torch.float32, shape, Stage.COUNT, Stage.FINISH))
+    return buffers
+
+
+def pack(buffers: list[Buffer]) -> tuple[tuple[Buffer, ...], sympy.Expr]:
+    """Give each buffer an offset, valid at every token count, and find the total size.
+
+    Buffers that are never live together share a lane, as long as the largest of them. Those that
+    grow fastest choose first, so that large buffers pair up where they can.
+    """
+    lanes: list[list[Buffer]] = []
+    for buffer in sorted(buffers, key=lambda buffer: -buffer.size.subs(T, 2**20)):
+        for lane in lanes:
+            if not any(buffer.live_stages & other.live_stages for other in lane):
+                lane.append(buffer)
+                break
+        else:
+            lanes.append([buffer])
+
+    placed: list[Buffer] = []
+    end = sympy.S.Zero
+    for lane in lanes:
+        placed += [replace(buffer, offset=end) for buffer in lane]
+        longest = sympy.Max(*(buffer.size for buffer in lane))
+        end += BUFFER_ALIGNMENT * sympy.ceiling(longest / BUFFER_ALIGNMENT)
+    return tuple(placed), end

@@ -1,0 +1,75 @@
+"""Bytes, FLOPs and time of each way to run a layer, as expressions of the token count.
+
+The constants were fitted on an H100. They only have to rank the schedules.
+"""
+
+from typing import NamedTuple
+
+import sympy
+import torch
+
+from moefuse.ir.device import Device
+from moefuse.ir.plan import Finalize, Schedule
+from moefuse.ir.sizes import T
+from moefuse.ir.spec import MoeSpec
+
+LAUNCH_US = 2.0
+
+
+class Traits(NamedTuple):
+    launches: int
+    tile_rows: int  # an expert's rows are padded to this height
+    bandwidth: float  # the share of the peak that it reaches
+    arithmetic: float
+
+
+TRAITS = {
+    Schedule.SLOT: Traits(launches=2, tile_rows=1, bandwidth=0.93, arithmetic=0.02),
+    Schedule.THIN: Traits(launches=3, tile_rows=16, bandwidth=0.92, arithmetic=0.25),
+    Schedule.WIDE: Traits(launches=3, tile_rows=128, bandwidth=0.85, arithmetic=0.65),
+}
+
+
+def experts_hit(spec: MoeSpec) -> sympy.Expr:
+    """The expected number, if each token chooses evenly."""
+    missed_by_one_token = max(0.0, 1 - spec.top_k / spec.experts)
+    return spec.experts * (1 - sympy.Float(missed_by_one_token) ** T)
+
+
+def flops(spec: MoeSpec, schedule: Schedule) -> sympy.Expr:
+    rows = sympy.Max(T * spec.top_k, experts_hit(spec) * TRAITS[schedule].tile_rows, evaluate=False)
+    return 2 * rows * spec.weights_per_expert
+
+
+def weight_bytes(spec: MoeSpec, schedule: Schedule) -> sympy.Expr:
+    reads = T * spec.top_k if schedule is Schedule.SLOT else experts_hit(spec)
+    return reads * spec.weights_per_expert * spec.dtype.itemsize
+
+
+def finalize_work(spec: MoeSpec, finalize: Finalize) -> tuple[int, sympy.Expr]:
+    """The launches and the bytes that summing the slots adds."""
+    outputs = T * spec.out_features
+    if finalize is Finalize.OWNED:
+        return 0, outputs * spec.out_dtype.itemsize
+    if finalize is Finalize.SEPARATE:
+        return 1, outputs * (2 * spec.top_k * spec.dtype.itemsize + spec.out_dtype.itemsize)
+    zero_and_add = 4 + 2 * 4 * spec.top_k  # an atomic add reads and writes
+    if spec.out_dtype is torch.float32:
+        return 1, outputs * zero_and_add
+    return 2, outputs * (zero_and_add + 4 + spec.out_dtype.itemsize)
+
+
+def microseconds(
+    spec: MoeSpec, device: Device, schedule: Schedule, finalize: Finalize
+) -> sympy.Expr:
+    traits = TRAITS[schedule]
+    launches, finalize_bytes = finalize_work(spec, finalize)
+    streaming = weight_bytes(spec, schedule) / (device.bytes_per_us * traits.bandwidth)
+    # The slot schedule uses no tensor cores, so its rate does not depend on the dtype.
+    peak = device.flops_per_us if schedule is Schedule.SLOT else device.matrix_rate(spec.dtype)
+    multiplying = flops(spec, schedule) / (peak * traits.arithmetic)
+    return (
+        LAUNCH_US * (traits.launches + launches)
+        + sympy.Max(streaming, multiplying, evaluate=False)
+        + finalize_bytes / device.bytes_per_us
+    )

@@ -1,0 +1,64 @@
+"""Choose a schedule and a finalize mode for each range of token counts."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+from moefuse.ir.device import Device
+from moefuse.ir.options import Options
+from moefuse.ir.plan import Finalize, Plan, Regime, Schedule
+from moefuse.ir.sizes import as_function
+from moefuse.ir.spec import MoeSpec
+from moefuse.passes.buffers import pack, required_buffers
+from moefuse.passes.costs import microseconds
+
+Strategy = tuple[Schedule, Finalize]
+
+# Costs are compared at these token counts, four to an octave, and crossovers bisected between.
+SAMPLED_TOKENS = sorted({round(2 ** (step / 4)) for step in range(4 * 20 + 1)})
+
+
+def legal_strategies(spec: MoeSpec, options: Options) -> list[Strategy]:
+    # 0 + a + b has the same bits in either order. A third addend makes the order matter.
+    may_scatter = spec.top_k <= 2 or not options.deterministic
+    if options.finalize == Finalize.SCATTER and not may_scatter:
+        raise ValueError(
+            f"finalize='scatter' adds a token's {spec.top_k} experts in a varying order: "
+            "it needs at most 2 experts per token, or deterministic=False"
+        )
+    tiled = [Finalize.SEPARATE, Finalize.SCATTER] if may_scatter else [Finalize.SEPARATE]
+    strategies = [
+        (Schedule.SLOT, Finalize.OWNED),
+        *itertools.product([Schedule.THIN, Schedule.WIDE], tiled),
+    ]
+    return [
+        (schedule, finalize)
+        for schedule, finalize in strategies
+        if options.schedule in (None, schedule) and options.finalize in (None, finalize)
+    ]
+
+
+def _crossovers(best: Callable[[int], Strategy]) -> Iterator[int]:
+    """Each token count at which the best strategy differs from the one before."""
+    for low, high in itertools.pairwise(SAMPLED_TOKENS):
+        while (current := best(low)) != best(high):
+            low += bisect.bisect(range(low, high), False, key=lambda t: best(t) != current)  # noqa: B023
+            yield low
+
+
+@functools.cache
+def make_plan(spec: MoeSpec, device: Device, options: Options) -> Plan:
+    costs = {
+        strategy: as_function(microseconds(spec, device, *strategy))
+        for strategy in legal_strategies(spec, options)
+    }
+
+    def best(tokens: int) -> Strategy:
+        return min(costs, key=lambda strategy: costs[strategy](tokens))
+
+    regimes = [
+        Regime(tokens, *best(tokens), *pack(required_buffers(spec, *best(tokens))))
+        for tokens in (1, *_crossovers(best))
+    ]
+    return Plan(spec, device, tuple(regimes))

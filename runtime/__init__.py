@@ -1,0 +1,1 @@
+"""The registered operator, and what it needs to choose, load and launch kernels."""
