@@ -1,0 +1,10 @@
+"""A compiler for the sparse parts of LLM inference: `torch.compile(model, backend="moefuse")`."""
+
+from moefuse import backend, ops, torch_internals
+from moefuse.graphs import fuse
+from moefuse.inspection import dump, explain
+from moefuse.report import Report
+
+__all__ = ["Report", "dump", "explain", "fuse", "ops"]
+
+torch_internals.name_backend("moefuse", backend.backend)

@@ -10,8 +10,8 @@ from torch import Tensor
 from moefuse.codegen.layer import Layer
 from moefuse.codegen.module import Kernel
 from moefuse.codegen.schedules import generate
-from moefuse.ir.device import describe
-from moefuse.ir.layout import ALIGNMENT, Layout
+from moefuse.ir.device import Device, describe
+from moefuse.ir.layout import ALIGNMENT, Layout, Layouts
 from moefuse.ir.plan import Finalize, Plan, Regime
 from moefuse.ir.spec import MoeSpec
 from moefuse.ir.tactic import Tactic
@@ -34,6 +34,15 @@ def tf32_allowed(spec: MoeSpec) -> bool:
     return spec.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def choose_kernels(
+    plan: Plan, layouts: Layouts, gpu: Device, tokens: int, tactic: Tactic | None = None
+) -> list[Kernel]:
+    spec, regime = plan.spec, plan.regime(tokens)
+    if tactic is None:
+        tactic = default_tactic(spec, layouts, regime, gpu, tokens, tf32_allowed(spec))
+    return _kernels(spec, tuple(layouts.items()), regime, tactic)
+
+
 class Launcher:
     """Everything about a call that its operands' metadata decides, worked out once."""
 
@@ -43,14 +52,11 @@ class Launcher:
         self.out_shape, self.out_dtype = (self.tokens, spec.out_features), spec.out_dtype
         regime, layouts = plan.regime(self.tokens), layouts_of(tensors)
         gpu = describe(x.device) if x.is_cuda else plan.device
-        tactic = tactic or default_tactic(
-            spec, layouts, regime.schedule, gpu, self.tokens, tf32_allowed(spec)
-        )
         self.scatters = regime.finalize is Finalize.SCATTER
         self.workspace = Workspace(regime, self.tokens)
         self.kernels = [
             load(kernel, gpu.arch, x.device.index)
-            for kernel in _kernels(spec, tuple(layouts.items()), regime, tactic)
+            for kernel in choose_kernels(plan, layouts, gpu, self.tokens, tactic)
         ]
 
     def __call__(self, tensors: dict[str, Tensor]) -> Tensor:

@@ -50,6 +50,8 @@ def _run(*arguments: Any) -> Tensor:
 
 def _infer_result(*arguments: Any) -> Tensor:
     *tensors, plan = arguments
+    if needs_gradients(*tensors):
+        raise RuntimeError(f"cannot trace a fused layer: {GRADIENTS_NEEDED}")
     x, spec = tensors[0], executor_for(plan).plan.spec
     return x.new_empty(x.shape[0], spec.out_features, dtype=spec.out_dtype)
 

@@ -1,18 +1,18 @@
 """Default tiles, from the shape of the work and the size of the GPU."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from moefuse.ir.device import Device
 from moefuse.ir.layout import ALIGNMENT, Layouts
-from moefuse.ir.plan import Schedule
+from moefuse.ir.plan import Finalize, Regime, Schedule
 from moefuse.ir.sizes import power_of_two
 from moefuse.ir.spec import MoeSpec, Pairing
-from moefuse.ir.tactic import Tactic, Tile
+from moefuse.ir.tactic import MIN_TILE_ROWS, Tactic, Tile
 
 PRECOUNT_SLOTS = 4096
+MIN_DOT = 16  # the least size of each dimension of a Triton dot
 
 
 class Problem(NamedTuple):
@@ -23,20 +23,22 @@ class Problem(NamedTuple):
     inputs: int  # weight rows behind each column
     itemsize: int
     transposed: bool
-    tma: bool
+    tma: bool  # descriptors can address the weights
 
 
-def _problems(spec: MoeSpec, layouts: Layouts, gpu: Device) -> tuple[Problem, Problem]:
+def problems(spec: MoeSpec, layouts: Layouts, gpu: Device) -> tuple[Problem, Problem]:
+    itemsize = spec.dtype.itemsize
+
     def problem(names: list[str], columns: int, depth: int, pairing: Pairing) -> Problem:
         stacks = [layouts[name] for name in names if name in layouts]
         transposed = stacks[0].transposed
         tma = (
             gpu.has_tma
-            and spec.dtype is not torch.float32
+            and itemsize == 2
             and all(stack.suits_tma(1 if transposed else 2) for stack in stacks)
             and not (transposed and pairing is Pairing.HALVES)
         )
-        return Problem(columns, depth, pairing.projections, spec.dtype.itemsize, transposed, tma)
+        return Problem(columns, depth, pairing.projections, itemsize, transposed, tma)
 
     return (
         problem(["up", "gate"], spec.width, spec.hidden, spec.pairing),
@@ -52,28 +54,60 @@ def _slot_tile(problem: Problem, lanes: int) -> Tile:
     return Tile(min(columns, power_of_two(problem.columns)), depth, 4, 8)
 
 
-def _fit(tile: Tile, problem: Problem, rows: int, gpu: Device) -> Tile:
-    columns = max(16, min(tile.columns // problem.inputs, power_of_two(problem.columns)))
-    depth = max(16, min(tile.depth, power_of_two(problem.depth)))
-    return replace(tile, columns=columns, depth=depth)
+def shared_bytes(tile: Tile, problem: Problem, rows: int) -> int:
+    """The pipeline's buffers, and in a persistent kernel the one that stages the output."""
+    pipeline = tile.stages * (rows + tile.columns * problem.inputs) * tile.depth
+    staging = rows * tile.columns // 2 if tile.persistent else 0
+    return (pipeline + staging) * problem.itemsize + 1024
+
+
+def fit(tile: Tile, problem: Problem, rows: int, gpu: Device) -> Tile:
+    """Cut a tile, whose columns count weight rows, down to the problem and to the GPU."""
+    tile = replace(
+        tile,
+        columns=max(MIN_DOT, min(tile.columns // problem.inputs, power_of_two(problem.columns))),
+        depth=max(MIN_DOT, min(tile.depth, power_of_two(problem.depth))),
+        tma=tile.tma and problem.tma,
+    )
+    while shared_bytes(tile, problem, rows) > gpu.shared_bytes:
+        if tile.stages > 3:
+            tile = replace(tile, stages=tile.stages - 1)
+        else:
+            tile = replace(tile, depth=tile.depth // 2)
+    return tile
+
+
+def _thin_tiles(rows_per_expert: float) -> tuple[int, Tile, Tile]:
+    rows = min(64, max(MIN_TILE_ROWS, power_of_two(math.ceil(1.5 * rows_per_expert))))
+    tile = Tile(64, 128, 4, 4) if rows < 64 else Tile(128, 64, 4, 4)
+    return rows, tile, tile
+
+
+def _wide_tiles(down: Problem, regime: Regime, gpu: Device) -> tuple[int, Tile, Tile]:
+    if gpu.arch // 10 != 9:  # only Hopper's accumulators fit the larger tile in registers
+        tile = Tile(128, 64, 8, 3, tma=True)
+        return 128, tile, tile
+    tile = Tile(256, 64, 8, 4, tail=32, tma=True)
+    rows_suit_tma = all(size * down.itemsize % ALIGNMENT == 0 for size in (down.columns, down.depth))
+    if down.tma and rows_suit_tma and regime.finalize is Finalize.SEPARATE:
+        return 128, tile, replace(tile, tail=0, persistent=gpu.processors)
+    return 128, tile, tile
 
 
 def default_tactic(
-    spec: MoeSpec, layouts: Layouts, schedule: Schedule, gpu: Device, tokens: int, tf32: bool
+    spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device, tokens: int, tf32: bool
 ) -> Tactic:
-    up, down = _problems(spec, layouts, gpu)
-    dependent = gpu.has_dependent_launch
-    if schedule is Schedule.SLOT:
+    up, down = problems(spec, layouts, gpu)
+    slots, dependent = tokens * spec.top_k, gpu.has_dependent_launch
+    if regime.schedule is Schedule.SLOT:
         tiles = _slot_tile(up, 1), _slot_tile(down, power_of_two(spec.top_k))
         return Tactic(*tiles, dependent_launch=dependent)
-    if schedule is Schedule.THIN:
-        rows, first = 16, Tile(64, 128, 4, 4)
-        second = first
+    if regime.schedule is Schedule.THIN:
+        rows, first, second = _thin_tiles(slots / spec.experts)
     else:
-        rows, first = 128, Tile(256, 64, 8, 4, tail=32, tma=up.tma)
-        ok = down.tma and all(n * down.itemsize % ALIGNMENT == 0 for n in down[:2])
-        second = Tile(256, 64, 8, 4, tma=ok, persistent=gpu.processors * ok)
-    precount = tokens * spec.top_k > PRECOUNT_SLOTS
-    return Tactic(
-        _fit(first, up, rows, gpu), _fit(second, down, rows, gpu), rows, dependent, precount, tf32
-    )
+        rows, first, second = _wide_tiles(down, regime, gpu)
+    if up.itemsize == 4:
+        rows = rows if tf32 else min(rows, 64)
+        first = second = Tile(128 if tf32 else 64, 32, 8 if rows > 64 else 4, 3)
+    first, second = fit(first, up, rows, gpu), fit(second, down, rows, gpu)
+    return Tactic(first, second, rows, dependent, slots > PRECOUNT_SLOTS, tf32)

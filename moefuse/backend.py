@@ -1,0 +1,54 @@
+"""The `torch.compile` backend: Inductor, with the fusion pass ahead of its own."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from moefuse import torch_internals
+from moefuse.ir.options import Options
+from moefuse.passes.fusion import fuse_layers
+from moefuse.runtime.operator import warn_of_gradients
+
+
+def split_options(given: Mapping[str, Any], mode: str | None = None) -> tuple[Options, dict[str, Any]]:
+    """Ours, and Inductor's. `torch.compile` takes a mode or options, so options may hold a mode."""
+    given = dict(given)
+    mode = given.pop("mode", mode)
+    ours = {key: value for key, value in given.items() if key in Options.names()}
+    # `deterministic` is an option of both, with the same meaning.
+    theirs = {key: value for key, value in given.items() if torch_internals.is_inductor_option(key)}
+    if unknown := given.keys() - ours.keys() - theirs.keys():
+        raise ValueError(
+            f"unknown option {min(unknown)!r}: expected one of {', '.join(Options.names())}, "
+            "mode, or an option of Inductor"
+        )
+    return Options(**ours), torch_internals.inductor_settings(mode, theirs)
+
+
+class Backend:
+    __name__ = "moefuse"
+
+    def __call__(
+        self,
+        graph: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        name: str | None = None,
+    ) -> Any:
+        ours, settings = split_options(options or {}, mode)
+        if torch_internals.outputs_need_gradients(graph):
+            warn_of_gradients()
+            return torch_internals.compile_with_inductor(graph, inputs, settings)
+        rewrite = functools.partial(fuse_layers, options=ours)
+        return torch_internals.compile_with_inductor(graph, inputs, settings, rewrite, repr(ours))
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls this."""
+        torch_internals.reset_cuda_graphs()
+
+
+backend = Backend()

@@ -1,0 +1,62 @@
+"""Fusing a graph that the user has already captured."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.fx import GraphModule
+
+from moefuse import torch_internals
+from moefuse.ir.options import Options
+from moefuse.passes.fusion import fuse_layers
+from moefuse.report import Report
+
+
+def _export(graph: GraphModule, inputs: Sequence[Any] | None) -> ExportedProgram:
+    if inputs is None:
+        recorded = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+        if not all(isinstance(value, torch.Tensor) for value in recorded):
+            raise ValueError(
+                "example_inputs must be given, because this GraphModule does not record the "
+                "shapes of its inputs; got None"
+            )
+        inputs = [torch_internals.example_like(value) for value in recorded]
+
+    def free_sizes(value: Any) -> dict[int, Any] | None:
+        return dict.fromkeys(range(value.dim()), Dim.AUTO) if torch.is_tensor(value) else None
+
+    sizes = torch.export.ShapesCollection()
+    for value in filter(torch.is_tensor, torch_internals.tree_leaves(inputs)):
+        sizes[value] = free_sizes(value)
+    return torch.export.export(graph, tuple(inputs), dynamic_shapes=sizes)
+
+
+def fuse(
+    graph: GraphModule | ExportedProgram,
+    example_inputs: Sequence[Any] | None = None,
+    **options: Any,
+) -> GraphModule:
+    """Give a runnable copy of `graph` with its layers of experts fused. Weights are shared.
+
+    A GraphModule needs `example_inputs` unless its placeholders record their shapes. The result's
+    `meta["moefuse"]` is the `Report` of what was fused.
+    """
+    parsed = Options.parse(options)
+    if not isinstance(graph, GraphModule | ExportedProgram):
+        raise TypeError(
+            f"graph must be a GraphModule or an ExportedProgram, got {type(graph).__name__}: "
+            'for a module, use torch.compile(model, backend="moefuse")'
+        )
+    if not isinstance(example_inputs, tuple | list | None):
+        raise TypeError(f"example_inputs must be a tuple, got {type(example_inputs).__name__}")
+    with torch.no_grad():
+        program = graph if isinstance(graph, ExportedProgram) else _export(graph, example_inputs)
+        module = program.run_decompositions(torch_internals.decompositions()).module()
+    findings = []
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            findings += fuse_layers(part.graph, parsed)
+            part.recompile()
+    module.meta["moefuse"] = Report.of(findings)
+    return module

@@ -1,0 +1,60 @@
+"""The activations that have names, and how a user's own is applied."""
+
+import inspect
+from collections.abc import Callable
+from types import BuiltinFunctionType
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from moefuse.ir.options import check_choice
+
+Activation = Callable[..., Tensor]
+
+
+def biased_swiglu(alpha: float = 1.702, beta: float = 1.0, limit: float = 7.0) -> Activation:
+    """`gate * sigmoid(alpha * gate) * (up + beta)` after clamping. The defaults are gpt-oss's."""
+
+    def activation(gate: Tensor, up: Tensor) -> Tensor:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return gate * torch.sigmoid(alpha * gate) * (up + beta)
+
+    return activation
+
+
+NAMED: dict[str, Activation] = {
+    "identity": lambda x: x,
+    "relu": lambda x: x.relu(),
+    "relu2": lambda x: x.relu().square(),
+    "gelu": lambda x: functional.gelu(x),
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": lambda x: x * torch.sigmoid(x),
+    "biased_swiglu": biased_swiglu(),
+}
+
+
+def _takes_gate_and_up(function: Activation) -> bool:
+    if isinstance(function, BuiltinFunctionType):  # such as torch.relu, which has no signature
+        return False
+    function = function.forward if isinstance(function, torch.nn.Module) else function
+    parameters = inspect.signature(function).parameters.values()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return len([p for p in positional if p.default is p.empty]) == 2
+
+
+def resolve(activation: str | Activation, gated: bool) -> Activation:
+    """A function of (gate, up) if the layer is gated, else of up."""
+    if isinstance(activation, str):
+        check_choice("activation", activation, NAMED)
+        function = NAMED[activation]
+    elif callable(activation) and not isinstance(activation, type):
+        function = activation
+    else:
+        raise TypeError(f"activation must be a name or a function, got {activation!r}")
+    if not _takes_gate_and_up(function):
+        return (lambda gate, up: function(gate) * up) if gated else function
+    if not gated:
+        raise ValueError("activation takes gate and up, but gate_up holds only one projection")
+    return function

@@ -1,0 +1,122 @@
+"""Record the torch calls that an activation makes.
+
+A function's identity does not say what it computes: it may read an attribute that has changed, or
+be a new lambda on each call. Its tape does, takes microseconds to make, and Dynamo can trace that.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+
+class Reference(NamedTuple):
+    """The value at `position` among the inputs and results, or among the scalars."""
+
+    kind: str
+    position: int
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any] | str  # a string names a method
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+
+
+class Tape(NamedTuple):
+    calls: tuple[Call, ...]
+    result: Reference
+    inputs: int
+    scalars: int
+
+    def replay(self, *tensors: Tensor) -> Tensor:
+        known = {"value": list(tensors[: self.inputs]), "scalar": list(tensors[self.inputs :])}
+
+        def fetch(item: Any) -> Any:
+            return known[item.kind][item.position] if isinstance(item, Reference) else item
+
+        for function, args, kwargs in self.calls:
+            given = [fetch(arg) for arg in args]
+            if isinstance(function, str):
+                function = getattr(given.pop(0), function)
+            assert callable(function)
+            known["value"].append(function(*given, **{key: fetch(v) for key, v in kwargs}))
+        return fetch(self.result)
+
+
+class _Recorder:
+    def __init__(self, inputs: int) -> None:
+        self.inputs = inputs
+        self.calls: list[Call] = []
+        self.scalars: list[Tensor] = []
+
+    def freeze(self, item: Any) -> Any:
+        if isinstance(item, _Value):
+            return Reference("value", item.position)
+        if isinstance(item, Tensor):
+            if item.numel() != 1:
+                raise ValueError(
+                    "activation may read tensors of one element besides its arguments, "
+                    f"got one of shape {tuple(item.shape)}"
+                )
+            self.scalars.append(item)
+            return Reference("scalar", len(self.scalars) - 1)
+        if isinstance(item, list | tuple):
+            raise ValueError("activation must be elementwise arithmetic, got a call with a list")
+        return guard_scalar(item) if type(item) in (int, float) else item
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Value":
+        keywords = tuple([(key, self.freeze(value)) for key, value in kwargs.items()])
+        self.calls.append(Call(function, tuple([self.freeze(arg) for arg in args]), keywords))
+        return _Value(self, self.inputs + len(self.calls) - 1)
+
+
+class _Value:
+    """Stands in for a tensor."""
+
+    dtype = torch.float32
+    device = torch.device("meta")
+
+    def __init__(self, recorder: _Recorder, position: int) -> None:
+        self.recorder, self.position = recorder, position
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> "_Value":
+        values = [item for item in (*args, *(kwargs or {}).values()) if isinstance(item, _Value)]
+        if not values:
+            raise ValueError("activation must be elementwise arithmetic, got a call with a list")
+        return values[0].recorder.call(function, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Callable[..., "_Value"]:
+        if name.startswith("_") or not callable(getattr(Tensor, name)):
+            raise AttributeError(f"activation must be elementwise arithmetic, but it reads .{name}")
+        return lambda *args, **kwargs: self.recorder.call(name, (self, *args), kwargs)
+
+    def __bool__(self) -> bool:
+        raise TypeError("activation must not branch on its arguments' values: use torch.where")
+
+
+def _special_method(name: str) -> Callable[..., _Value]:
+    return lambda self, *others: self.recorder.call(name, (self, *others), {})
+
+
+_BINARY = ["add", "sub", "mul", "truediv", "pow", "and", "or"]
+_OTHERS = ["neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"]
+for _name in [prefix + each for each in _BINARY for prefix in ("", "r", "i")] + _OTHERS:
+    setattr(_Value, f"__{_name}__", _special_method(f"__{_name}__"))
+
+
+def record(function: Callable[..., Any], inputs: int) -> tuple[Tape, list[Tensor]]:
+    """The tape, and the tensors of one element that the function reads from its surroundings."""
+    recorder = _Recorder(inputs)
+    result = function(*[_Value(recorder, position) for position in range(inputs)])
+    if not isinstance(result, _Value):
+        raise TypeError(
+            f"activation must return a tensor made from its arguments, got {type(result).__name__}"
+        )
+    tape = Tape(tuple(recorder.calls), recorder.freeze(result), inputs, len(recorder.scalars))
+    return tape, recorder.scalars

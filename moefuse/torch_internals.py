@@ -1,0 +1,182 @@
+"""Every use of a private torch API, so that a new release breaks one file at most."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.registry import register_backend
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+aten = torch.ops.aten
+tree_map = pytree.tree_map
+tree_leaves = pytree.tree_leaves
+
+
+def size_expression(size: int | torch.SymInt) -> sympy.Expr:
+    """What is known of a size. Comparing these adds no guard."""
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def operator_name(node: Node) -> str:
+    """Such as `aten::mul` for every overload of it. Other nodes have none."""
+    is_operator = isinstance(node.target, torch._ops.OpOverload)
+    return node.target._schema.name if is_operator else ""  # type: ignore[union-attr]
+
+
+def fake_mode_of(values: Any) -> contextlib.AbstractContextManager[Any]:
+    return detect_fake_mode(values) or contextlib.nullcontext()
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Inductor's, less the one that can turn an expert GEMM into a multiply and a sum."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    return {op: rule for op, rule in select_decomp_table().items() if op is not aten.bmm.default}
+
+
+def _decompose_remaining_bmm(graph: Graph) -> None:
+    from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
+
+    if inductor_config.coordinate_descent_tuning:
+        for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
+            match = CallFunctionVarArgs(aten.bmm.default).match(node)
+            assert isinstance(match, Match)
+            match.replace_by_example(torch.bmm, node.args)
+
+
+@functools.cache
+def _package_hash() -> bytes:
+    # A recursive glob would not follow the links to the stage folders.
+    patterns = ("*.py", "*/*.py", "*/*/*.py")
+    files = sorted(str(path) for each in patterns for path in Path(__file__).parent.glob(each))
+    return get_hash_for_files(tuple(files))
+
+
+class _InductorPass(CustomGraphPass):
+    """Our rewrite, after any passes of the user's. Inductor keys its caches on `uuid`."""
+
+    def __init__(self, rewrite: Callable[[Graph], object], key: str, earlier: Any) -> None:
+        self.rewrite, self.key = rewrite, key
+        self.earlier = [each for each in tree_leaves(earlier) if each is not None]
+
+    def __call__(self, graph: Graph) -> None:
+        for earlier in self.earlier:
+            earlier(graph)
+        self.rewrite(graph)
+        _decompose_remaining_bmm(graph)
+
+    def uuid(self) -> object:
+        keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.earlier]
+        return (_package_hash(), self.key, *keys) if all(keys) else None
+
+
+def is_inductor_option(key: str) -> bool:
+    return key.replace("-", "_") in torch._inductor.list_options()
+
+
+def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Expanded and checked as `torch.compile` does for Inductor itself."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
+
+
+def compile_with_inductor(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    settings: Mapping[str, Any],
+    rewrite: Callable[[Graph], object] | None = None,
+    cache_key: str = "",
+) -> Any:
+    """`rewrite` gets the functional ATen graph, and `cache_key` must cover all that it reads."""
+    from torch._inductor.compile_fx import compile_fx
+
+    if rewrite is None:
+        return compile_fx(graph, inputs, config_patches=dict(settings))
+    hook = "joint_custom_pre_pass"
+    ours = _InductorPass(rewrite, cache_key, settings.get(hook, getattr(inductor_config, hook)))
+    patches = {**settings, hook: ours}
+    return compile_fx(graph, inputs, config_patches=patches, decompositions=decompositions())
+
+
+def reset_cuda_graphs() -> None:
+    if torch.cuda.is_initialized():
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+        reset_cudagraph_trees()
+
+
+def name_backend(name: str, backend: Callable[..., Any]) -> None:
+    """Make `name` known to `torch.compile` in a checkout, which has no entry points."""
+    if name not in torch.compiler.list_backends():
+        register_backend(backend, name)
+
+
+def outputs_need_gradients(dynamo_graph: GraphModule) -> bool:
+    outputs = dynamo_graph.graph.output_node().all_input_nodes
+    values = tree_leaves([node.meta.get("example_value") for node in outputs])
+    return any(isinstance(value, Tensor) and value.grad_fn is not None for value in values)
+
+
+def observe_graphs(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    observe: Callable[[GraphModule, bool], object],
+) -> None:
+    """Call `function`, and show `observe` each ATen graph and whether it needs gradients."""
+    traced: set[CodeType] = set()
+
+    def backend(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        traced.update((TracingContext.get_traced_code() or [])[:1])
+        training = outputs_need_gradients(graph)
+
+        def compiler(aten_graph: GraphModule, _: object) -> Any:
+            observe(aten_graph, training)
+            return make_boxed_func(aten_graph)
+
+        with torch.no_grad():
+            aot_autograd(fw_compiler=compiler, decompositions=decompositions())(graph, inputs)
+        return graph
+
+    limits = {"recompile_limit": 4096, "accumulated_recompile_limit": 4096}
+    try:
+        with torch._dynamo.config.patch(limits):
+            torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
+    finally:
+        # These entries would count towards the recompile limit of a later, real compile.
+        for code in traced:
+            torch._C._dynamo.eval_frame.reset_code(code)
+
+
+@contextlib.contextmanager
+def _outside_any_trace() -> Iterator[None]:
+    with tracing(None), _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def trace_to_aten(function: Callable[..., Tensor], shapes: Sequence[tuple[int, ...]]) -> Graph:
+    """The functional graph of `function` on fp32 tensors of these shapes."""
+    with _outside_any_trace():
+        inputs = [torch.empty(shape, dtype=torch.float32, device="meta") for shape in shapes]
+        functional = torch.func.functionalize(lambda *given: function(*map(torch.clone, given)))
+        plain = make_fx(functional)(*inputs)
+        return make_fx(plain, decompositions())(*inputs).graph
+
+
+def example_like(recorded: Tensor) -> Tensor:
+    """An uninitialised tensor with the sizes that a fake one was traced at."""
+    sizes = [size.node.hint if isinstance(size, torch.SymInt) else size for size in recorded.shape]
+    return torch.empty(sizes, dtype=recorded.dtype, device=recorded.device)

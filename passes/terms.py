@@ -1,0 +1,122 @@
+"""Terms: what a tensor holds for one arbitrary slot, in one arbitrary column."""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import sympy
+from torch.fx import Node
+
+
+class _Interned(type):
+    """Equal terms are one object, so comparing two takes no walk over their shared parts."""
+
+    _known: WeakValueDictionary[Any, Any] = WeakValueDictionary()
+
+    def __call__(cls, *fields: Any) -> Any:
+        # As keys, 0.0 and -0.0 would be equal, and NaN unequal to itself.
+        key = (cls, *(repr(field) if isinstance(field, float) else field for field in fields))
+        return cls._known.setdefault(key, super().__call__(*fields))
+
+
+@dataclass(frozen=True, eq=False)
+class Term(metaclass=_Interned):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol(Term):
+    name: str
+
+
+SLOT = Symbol("the slot")
+EXPERT = Symbol("the slot's expert id")
+UNDEFINED = Symbol("a value that the source leaves undefined")
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Term):
+    value: float
+
+
+@dataclass(frozen=True, eq=False)
+class Quotient(Term):
+    """Rounded down. A slot's quotient by top_k is its token."""
+
+    dividend: Term
+    divisor: sympy.Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Order(Term):
+    """The position that `sort` moved to `rank`."""
+
+    sort: Node
+    rank: Term
+
+
+@dataclass(frozen=True, eq=False)
+class Rank(Term):
+    """Where `sort` moved `position` to."""
+
+    sort: Node
+    position: Term
+
+
+@dataclass(frozen=True, eq=False)
+class Element(Term):
+    """`node.reshape(-1, width)[row, columns]`, for a node that is read no further."""
+
+    node: Node
+    row: Term
+    width: int
+    columns: range
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Term):
+    """`stack[expert, columns] @ vector`, where the stack is [experts, outputs, inputs]."""
+
+    stack: Node
+    transposed: bool  # the node holds [experts, inputs, outputs]
+    expert: Term
+    columns: range
+    vector: Term
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Term):
+    """One of the operators of a formula."""
+
+    operator: str
+    operands: tuple[Term, ...]
+
+
+def quotient(dividend: Term, divisor: int | sympy.Expr) -> Term:
+    return dividend if divisor == 1 else Quotient(dividend, sympy.S(divisor))
+
+
+def order(sort: Node, rank: Term) -> Term:
+    return rank.position if isinstance(rank, Rank) and rank.sort is sort else Order(sort, rank)
+
+
+def rank(sort: Node, position: Term) -> Term:
+    undone = isinstance(position, Order) and position.sort is sort
+    return position.rank if undone else Rank(sort, position)  # type: ignore[attr-defined]
+
+
+def apply(operator: str, *operands: Term | float) -> Term:
+    """Apply an operator, leaving out the steps that a settled mask makes of no effect."""
+    terms = tuple(each if isinstance(each, Term) else Constant(float(each)) for each in operands)
+    match operator, terms:
+        case "where", (Constant(condition), chosen, other):
+            return chosen if condition else other
+        case "not", (Constant(value),):
+            return Constant(float(not value))
+        case "and", (Constant(left), Constant(right)):
+            return Constant(float(bool(left and right)))
+        case "or", (Constant(left), Constant(right)):
+            return Constant(float(bool(left or right)))
+        case "mul", (Constant(1.0), other) | (other, Constant(1.0)):
+            return other
+    return UNDEFINED if UNDEFINED in terms else Apply(operator, terms)
