@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from moefuse.cli.shapes import SHAPES, Shape
+from moefuse.cli.shapes import DEFAULT_SHAPES, DEFAULT_TOKENS, SHAPES, Shape
 from moefuse.cli.timing import capture, race
 from moefuse.ir.definition import moe_definition
 from moefuse.ir.device import Device, describe
@@ -40,17 +40,18 @@ SWIGLU = Formula(
     ),
     "v2",
 )
+# fmt: off
 # (columns, depth, warps, unroll)
-SLOT_UP = [(1, 2048, 4, 8), (1, 1024, 2, 8), (2, 1024, 4, 8), (4, 512, 4, 8), (4, 1024, 8, 8),
-           (2, 2048, 8, 8), (2, 512, 4, 16), (1, 1024, 4, 8), (2, 256, 2, 8), (8, 256, 4, 8)]  # fmt: skip
-SLOT_DOWN = [(1, 256, 2, 8), (2, 256, 4, 8), (4, 256, 4, 8), (4, 256, 8, 8), (8, 256, 8, 8),
-             (2, 1024, 8, 8), (1, 2048, 4, 8), (1, 1024, 4, 8), (2, 512, 8, 8), (2, 128, 2, 8)]  # fmt: skip
-SLOT_TRANSPOSED = [(16, 128, 4, 4), (32, 64, 4, 8), (32, 256, 8, 4), (64, 64, 4, 4), (8, 256, 4, 4),
-                   (16, 256, 8, 4), (16, 512, 8, 2), (8, 128, 4, 8), (16, 64, 8, 8)]  # fmt: skip
+SLOT_UP = [(1, 2048, 4, 8), (1, 1024, 2, 8), (1, 1024, 4, 8), (2, 1024, 4, 8), (2, 512, 4, 16),
+           (2, 2048, 8, 8), (4, 512, 4, 8)]
+SLOT_DOWN = [(1, 1024, 4, 8), (2, 128, 2, 8), (2, 256, 4, 8), (2, 1024, 8, 8), (4, 256, 4, 8),
+             (4, 256, 8, 8), (8, 256, 8, 8)]
+SLOT_TRANSPOSED = [(16, 128, 4, 4), (16, 64, 8, 8), (16, 256, 8, 4), (32, 64, 4, 8), (64, 64, 4, 4)]
 # (weight rows, depth, warps, stages)
-THIN = [(64, 128, 4, 4), (64, 128, 4, 3), (64, 256, 4, 3), (128, 128, 4, 3), (128, 64, 4, 4),
-        (128, 64, 4, 3), (64, 64, 4, 4), (256, 64, 8, 3)]  # fmt: skip
-WIDE = [(256, 64, 8, 4), (256, 64, 8, 3), (128, 64, 4, 3), (128, 64, 8, 3)]
+THIN = [(64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 4, 3), (128, 64, 4, 4), (128, 64, 4, 3),
+        (256, 64, 8, 3)]
+WIDE = [(256, 64, 8, 4), (256, 64, 8, 3), (128, 64, 4, 3)]
+# fmt: on
 
 
 def spec_of(shape: Shape) -> MoeSpec:
@@ -156,8 +157,8 @@ def time_cell(name: str, tokens: int, copies: list[dict[str, Tensor]], gpu: Devi
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:4])
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 64, 512, 4096, 16384])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=DEFAULT_SHAPES)
+    parser.add_argument("--tokens", nargs="+", type=int, default=DEFAULT_TOKENS)
     arguments, gpu, results = parser.parse_args(), describe(torch.device("cuda")), []
     compile_all(list(itertools.product(arguments.shapes, arguments.tokens)), gpu)
     for name in arguments.shapes:
@@ -165,9 +166,13 @@ def main() -> None:
         for tokens in arguments.tokens:
             results += (cell := time_cell(name, tokens, copies, gpu))
             arguments.results.write_text(json.dumps(results), encoding="utf-8")
-            defaults = {row["strategy"]: round(row["us"], 1) for row in cell if row["change"] == "default"}
+            defaults = {
+                row["strategy"]: round(row["us"], 1) for row in cell if row["change"] == "default"
+            }
             best, worst = min(row["us"] for row in cell), max(row["error"] for row in cell)
-            print(f"{name} T={tokens}: {defaults}, best {best:.1f} us, error {worst:.4f}", flush=True)
+            print(
+                f"{name} T={tokens}: {defaults}, best {best:.1f} us, error {worst:.4f}", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What all the entry kernels of one layer share: operands, routing and projections as text."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -129,7 +130,7 @@ class Layer:
         self,
         entry: Entry,
         function: str,
-        arguments: dict[str, object],
+        arguments: Mapping[str, object],
         *,
         grid: str,
         result: str,

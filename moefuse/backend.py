@@ -12,7 +12,9 @@ from moefuse.passes.fusion import fuse_layers
 from moefuse.runtime.operator import warn_of_gradients
 
 
-def split_options(given: Mapping[str, Any], mode: str | None = None) -> tuple[Options, dict[str, Any]]:
+def split_options(
+    given: Mapping[str, Any], mode: str | None = None
+) -> tuple[Options, dict[str, Any]]:
     """Ours, and Inductor's. `torch.compile` takes a mode or options, so options may hold a mode."""
     given = dict(given)
     mode = given.pop("mode", mode)
@@ -42,6 +44,10 @@ class Backend:
         ours, settings = split_options(options or {}, mode)
         if torch_internals.outputs_need_gradients(graph):
             warn_of_gradients()
+            # That backward cannot be traced, and after the failure Dynamo would skip the frame
+            # for good, with or without gradients.
+            if any("grouped_mm_fallback" in str(node.target) for node in graph.graph.nodes):
+                return graph
             return torch_internals.compile_with_inductor(graph, inputs, settings)
         rewrite = functools.partial(fuse_layers, options=ours)
         return torch_internals.compile_with_inductor(graph, inputs, settings, rewrite, repr(ours))

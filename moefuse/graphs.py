@@ -14,22 +14,24 @@ from moefuse.report import Report
 
 
 def _export(graph: GraphModule, inputs: Sequence[Any] | None) -> ExportedProgram:
+    """Sizes stay as free as they were when the graph was traced."""
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    recorded = [node.meta.get("val", node.meta.get("example_value")) for node in placeholders]
     if inputs is None:
-        recorded = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
-        if not all(isinstance(value, torch.Tensor) for value in recorded):
+        if any(value is None for value in recorded):
             raise ValueError(
                 "example_inputs must be given, because this GraphModule does not record the "
                 "shapes of its inputs; got None"
             )
         inputs = [torch_internals.example_like(value) for value in recorded]
-
-    def free_sizes(value: Any) -> dict[int, Any] | None:
-        return dict.fromkeys(range(value.dim()), Dim.AUTO) if torch.is_tensor(value) else None
-
     sizes = torch.export.ShapesCollection()
-    for value in filter(torch.is_tensor, torch_internals.tree_leaves(inputs)):
-        sizes[value] = free_sizes(value)
-    return torch.export.export(graph, tuple(inputs), dynamic_shapes=sizes)
+    for value, traced in zip(torch_internals.tree_leaves(inputs), recorded, strict=False):
+        if isinstance(value, torch.Tensor):
+            shape = [None] * value.dim() if traced is None else traced.shape
+            sizes[value] = {
+                dim: Dim.AUTO for dim, size in enumerate(shape) if type(size) is not int
+            }
+    return torch.export.export(graph, tuple(inputs), dynamic_shapes=sizes)  # type: ignore[arg-type]
 
 
 def fuse(

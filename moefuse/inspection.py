@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import GraphModule, Node
 
 from moefuse import torch_internals
@@ -34,7 +33,9 @@ def _capture(
     options: Mapping[str, Any] | None,
 ) -> list[_Capture]:
     if not callable(function):
-        raise TypeError(f"model_or_fn must be a module or a function, got {type(function).__name__}")
+        raise TypeError(
+            f"model_or_fn must be a module or a function, got {type(function).__name__}"
+        )
     ours, _ = split_options(options or {})
     captures = []
 
@@ -42,7 +43,9 @@ def _capture(
         before, findings = module.print_readable(print_output=False), []
         for graph in (part.graph for part in module.modules() if isinstance(part, GraphModule)):
             findings += (
-                skip_layers(graph, GRADIENTS_NEEDED) if needs_gradients else fuse_layers(graph, ours)
+                skip_layers(graph, GRADIENTS_NEEDED)
+                if needs_gradients
+                else fuse_layers(graph, ours)
             )
         captures.append(_Capture(before, module.print_readable(print_output=False), findings))
 

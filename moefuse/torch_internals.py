@@ -1,6 +1,7 @@
 """Every use of a private torch API, so that a new release breaks one file at most."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -147,8 +148,13 @@ def observe_graphs(
             observe(aten_graph, training)
             return make_boxed_func(aten_graph)
 
-        with torch.no_grad():
-            aot_autograd(fw_compiler=compiler, decompositions=decompositions())(graph, inputs)
+        # No backward is traced: not every one can be.
+        forward = GraphModule(graph, copy.deepcopy(graph.graph)) if training else graph
+        for node in forward.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+            node.args = (False,) if training else node.args
+        forward.recompile()
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not training):
+            aot_autograd(fw_compiler=compiler, decompositions=decompositions())(forward, inputs)
         return graph
 
     limits = {"recompile_limit": 4096, "accumulated_recompile_limit": 4096}
@@ -176,7 +182,13 @@ def trace_to_aten(function: Callable[..., Tensor], shapes: Sequence[tuple[int, .
         return make_fx(plain, decompositions())(*inputs).graph
 
 
-def example_like(recorded: Tensor) -> Tensor:
-    """An uninitialised tensor with the sizes that a fake one was traced at."""
-    sizes = [size.node.hint if isinstance(size, torch.SymInt) else size for size in recorded.shape]
+def example_like(recorded: Any) -> Any:
+    """The number that was traced, or an uninitialised tensor of the traced sizes."""
+    if not isinstance(recorded, Tensor):
+        return recorded.node.hint if isinstance(recorded, torch.SymInt) else recorded
+    sizes = [example_like(size) for size in recorded.shape]
     return torch.empty(sizes, dtype=recorded.dtype, device=recorded.device)
+
+
+def occupy_gpu(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

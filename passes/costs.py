@@ -14,19 +14,20 @@ from moefuse.ir.sizes import T
 from moefuse.ir.spec import MoeSpec
 
 LAUNCH_US = 2.0
+TRANSPOSED_SLOT_BANDWIDTH = 0.5  # its programs then read short pieces of many rows
 
 
 class Traits(NamedTuple):
-    launches: int
+    start_us: float  # launches, the sort, and the ramp of each kernel
     tile_rows: int  # an expert's rows are padded to this height
     bandwidth: float  # the share of the peak that it reaches
     arithmetic: float
 
 
 TRAITS = {
-    Schedule.SLOT: Traits(launches=2, tile_rows=1, bandwidth=0.93, arithmetic=0.02),
-    Schedule.THIN: Traits(launches=3, tile_rows=16, bandwidth=0.92, arithmetic=0.25),
-    Schedule.WIDE: Traits(launches=3, tile_rows=128, bandwidth=0.85, arithmetic=0.65),
+    Schedule.SLOT: Traits(start_us=2.0, tile_rows=1, bandwidth=0.93, arithmetic=0.02),
+    Schedule.THIN: Traits(start_us=9.0, tile_rows=16, bandwidth=0.93, arithmetic=0.16),
+    Schedule.WIDE: Traits(start_us=12.0, tile_rows=128, bandwidth=0.90, arithmetic=0.65),
 }
 
 
@@ -60,16 +61,19 @@ def finalize_work(spec: MoeSpec, finalize: Finalize) -> tuple[int, sympy.Expr]:
 
 
 def microseconds(
-    spec: MoeSpec, device: Device, schedule: Schedule, finalize: Finalize
+    spec: MoeSpec, device: Device, transposed: bool, schedule: Schedule, finalize: Finalize
 ) -> sympy.Expr:
     traits = TRAITS[schedule]
+    if transposed and schedule is Schedule.SLOT:
+        traits = traits._replace(bandwidth=TRANSPOSED_SLOT_BANDWIDTH)
     launches, finalize_bytes = finalize_work(spec, finalize)
     streaming = weight_bytes(spec, schedule) / (device.bytes_per_us * traits.bandwidth)
     # The slot schedule uses no tensor cores, so its rate does not depend on the dtype.
     peak = device.flops_per_us if schedule is Schedule.SLOT else device.matrix_rate(spec.dtype)
     multiplying = flops(spec, schedule) / (peak * traits.arithmetic)
     return (
-        LAUNCH_US * (traits.launches + launches)
+        traits.start_us
+        + LAUNCH_US * launches
         + sympy.Max(streaming, multiplying, evaluate=False)
         + finalize_bytes / device.bytes_per_us
     )

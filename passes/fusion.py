@@ -56,7 +56,7 @@ def fuse_layers(graph: Graph, options: Options) -> list[Finding]:
             match = _match(gemms)
             if device.type not in ("cuda", "cpu", "meta"):
                 raise Refusal(f"moefuse has no kernels for {device.type}: use a CUDA device")
-            plan = make_plan(match.spec, describe(device, options.arch), options)
+            plan = make_plan(match.spec, describe(device, options.arch), options, match.transposed)
             findings.append(Finding(*origin, plan=plan, node=replace(match, plan)))
         except Refusal as refusal:
             findings.append(Finding(*origin, reason=str(refusal)))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing
 from moefuse.passes.arithmetic import ROUNDINGS, formula_of, inputs_of, unrounded
@@ -41,6 +42,12 @@ class Match(NamedTuple):
     scalars: list[Node]
     result: Node
 
+    @property
+    def transposed(self) -> bool:
+        """Whether the up projection's inputs lie apart in memory."""
+        up = self.operands.up
+        return not guard_or_false(value_of(up.node).stride(1 if up.transposed else 2) == 1)
+
 
 class Affine(NamedTuple):
     """An expert projection, with its bias if it has one."""
@@ -54,7 +61,8 @@ class Affine(NamedTuple):
 
     @property
     def bias_view(self) -> View | None:
-        return self.bias and View(self.bias.node, (-1, self.bias.width), False, self.bias.columns)
+        bias = self.bias
+        return View(bias.node, (-1, bias.width), False, bias.columns) if bias else None
 
 
 def _affine(term: Term, dtype: torch.dtype) -> Affine | None:
@@ -63,7 +71,10 @@ def _affine(term: Term, dtype: torch.dtype) -> Affine | None:
             return Affine(term, None)
         case Apply("add", operands):
             match [unrounded(operand, dtype) for operand in operands]:
-                case [Product() as product, Element() as bias] | [Element() as bias, Product() as product]:
+                case [Product() as product, Element() as bias] | [
+                    Element() as bias,
+                    Product() as product,
+                ]:
                     if bias.row is EXPERT and len(bias.columns) == len(product.columns):
                         return Affine(product, bias)
     return None
@@ -97,7 +108,9 @@ def _weighted_projection(summand: Term, dtype: torch.dtype) -> tuple[Affine, Nod
     raise _misfit(summand, "an expert's output", advice)
 
 
-def _activation_inputs(activation: Term, dtype: torch.dtype) -> tuple[dict[Term, Affine], list[Element]]:
+def _activation_inputs(
+    activation: Term, dtype: torch.dtype
+) -> tuple[dict[Term, Affine], list[Element]]:
     """The projections that it reads, those with lower rows first, and its run-time scalars."""
     projections, scalars = {}, []
     for term in inputs_of(activation, lambda part: _affine(part, dtype) is not None):
@@ -109,8 +122,12 @@ def _activation_inputs(activation: Term, dtype: torch.dtype) -> tuple[dict[Term,
             advice = "it may read only gate, up, their own expert's biases, and single numbers"
             raise _misfit(term, "the activation", advice)
     if len(projections) not in (1, 2):
-        raise Refusal(f"the activation reads {len(projections)} projections: it may read one or two")
-    return dict(sorted(projections.items(), key=lambda item: item[1].product.columns.start)), scalars
+        raise Refusal(
+            f"the activation reads {len(projections)} projections: it may read one or two"
+        )
+    return dict(
+        sorted(projections.items(), key=lambda item: item[1].product.columns.start)
+    ), scalars
 
 
 def _pairing(projections: list[Affine], width: int) -> tuple[Pairing, dict[str, View | None]]:
@@ -136,9 +153,12 @@ def _pairing(projections: list[Affine], width: int) -> tuple[Pairing, dict[str, 
 
 def _token_rows(projections: list[Affine], top_k: int, dtype: torch.dtype) -> Element:
     advice = "each expert must be given its own token's row, unchanged"
+    first = projections[0].product
     x, *others = (unrounded(each.product.vector, dtype) for each in projections)
     if not isinstance(x, Element) or x.row is not quotient(SLOT, top_k):
         raise _misfit(x, "the input of an expert", advice)
+    if len(x.columns) != shape_of(first.stack)[1 if first.transposed else 2]:
+        raise Refusal(f"the input of an expert is broadcast: {advice}", x.node)
     if any(other is not x for other in others):
         raise Refusal(f"gate and up have different inputs: {advice}")
     return x
@@ -162,6 +182,14 @@ def _id_rule(summand: Term, in_range: Term, at_the_edge: Term) -> IdRule:
     raise Refusal("ids out of range are not dropped, clamped or wrapped alike at every use")
 
 
+def _has_rows(node: Node, rows: int, width: int) -> bool:
+    """This guards that two counts are equal, which leaves the token count itself free."""
+    value = value_of(node)
+    if value.dim() > 1:
+        guard_or_false(value.shape[-1] == width)  # if so, the symbol becomes that number
+    return guard_or_false(value.numel() == rows * width)
+
+
 def _final_cast(total: Node) -> Node:
     """The sum, or the cast that is its only use: the kernels can round as they store."""
     match list(total.users):
@@ -173,10 +201,12 @@ def _final_cast(total: Node) -> Node:
 def match_region(region: Region) -> Match:
     summands, dim = input_of(region.total), summed_dim(region.total)
     assert dim is not None
-    experts, out_features, width = region.down.sizes
+    # Reading needs every width as a number.
+    *_, (experts, out_features, width) = (gemm.sizes for gemm in (*region.ups, region.down))
     ids, dtype = expert_ids(region.down), value_of(region.down.stack).dtype
-    top_k, slots = int(value_of(summands).shape[dim]), count(shape_of(summands)[: dim + 1])
-    if count(shape_of(summands)[dim + 1 :]) != out_features or count(shape_of(ids)) != slots:
+    shape = value_of(summands).shape
+    top_k, tokens = int(shape[dim]), math.prod(shape[:dim])
+    if count(shape_of(summands)[dim + 1 :]) != out_features or not _has_rows(ids, tokens, top_k):
         raise Refusal("the sum after the experts is not one over each token's slots", region.total)
 
     def summand(case: IdCase) -> Term:
@@ -197,15 +227,16 @@ def match_region(region: Region) -> Match:
     if any(len(each.product.columns) != width for each in projections):
         raise Refusal("the activation broadcasts a projection: gate and up must be equally wide")
     x = _token_rows(projections, top_k, dtype)
-    if count(shape_of(x.node)) * top_k != slots * x.width or len(x.columns) < 2 <= x.width:
+    if not _has_rows(x.node, tokens, x.width):
         raise Refusal("the input has not one row for each token", x.node)
-    if weights and count(shape_of(weights)) != slots:
+    if weights and not _has_rows(weights, tokens, top_k):
         raise Refusal("there is not one routing weight for each slot", weights)
 
     pairing, views = _pairing(projections, width)
     views |= {"down": down.stack_view, "down_bias": down.bias_view}
     views |= {"x": View(x.node, (-1, x.width), False, x.columns), "ids": View(ids, (-1, top_k))}
-    views["weights"] = weights and View(weights, (-1, top_k))
+    views["weights"] = View(weights, (-1, top_k)) if weights else None
+    names = dict(zip(inputs, ("gate", "up")[-len(inputs) :], strict=True))
     result = _final_cast(region.total)
     spec = MoeSpec(
         experts=experts,
@@ -216,9 +247,11 @@ def match_region(region: Region) -> Match:
         dtype=dtype,
         out_dtype=value_of(result).dtype,
         pairing=pairing,
-        activation=formula_of(activation, dict(zip(reversed(inputs), ("up", "gate"))), scalars),
+        activation=formula_of(activation, names, scalars),
         weighted=weights is not None,
-        biases=tuple(name for name in Operands._fields if name.endswith("_bias") and views.get(name)),
+        biases=tuple(
+            name for name in Operands._fields if name.endswith("_bias") and views.get(name)
+        ),
         ids_below=_id_rule(summand(IdCase(-math.inf, -1)), in_range, summand_of(0)),
         ids_above=_id_rule(summand(IdCase(experts, math.inf)), in_range, summand_of(experts - 1)),
     )

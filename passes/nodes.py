@@ -3,6 +3,7 @@
 import math
 import re
 from pathlib import PurePath
+from typing import Any
 
 import sympy
 import torch
@@ -15,8 +16,8 @@ Shape = tuple[sympy.Expr, ...]
 CAST = "prims::convert_element_type"
 # These keep the row-major order of the elements if they keep their number.
 _RESHAPES = {
-    f"aten::{name}"
-    for name in "alias clone detach expand reshape slice squeeze unsqueeze view _unsafe_view".split()
+    *("aten::view", "aten::reshape", "aten::_unsafe_view", "aten::squeeze", "aten::unsqueeze"),
+    *("aten::alias", "aten::clone", "aten::detach", "aten::expand", "aten::slice"),
 }
 
 
@@ -64,8 +65,7 @@ def is_reshape(node: Node) -> bool:
 
 
 def permutation_of(permute: Node) -> list[int]:
-    dims = permute.args[1]
-    assert isinstance(dims, list | tuple)
+    dims: Any = permute.args[1]
     return [dim % len(dims) for dim in dims]
 
 
@@ -83,7 +83,7 @@ def label(node: Node) -> str:
 def source_line(node: Node) -> str:
     """The innermost line of the user's code that made the node, as file:line."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    return "{}:{}".format(PurePath(frames[-1][0]).name, frames[-1][1]) if frames else ""
+    return f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
 
 
 def module_path(node: Node) -> str:

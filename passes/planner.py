@@ -43,14 +43,15 @@ def _crossovers(best: Callable[[int], Strategy]) -> Iterator[int]:
     """Each token count at which the best strategy differs from the one before."""
     for low, high in itertools.pairwise(SAMPLED_TOKENS):
         while (current := best(low)) != best(high):
-            low += bisect.bisect(range(low, high), False, key=lambda t: best(t) != current)  # noqa: B023
+            low += bisect.bisect(range(low, high), False, key=lambda t: best(t) != current)
             yield low
 
 
 @functools.cache
-def make_plan(spec: MoeSpec, device: Device, options: Options) -> Plan:
+def make_plan(spec: MoeSpec, device: Device, options: Options, transposed: bool = False) -> Plan:
+    """`transposed` says how the weights lie. It affects only speed: a plan suits any layout."""
     costs = {
-        strategy: as_function(microseconds(spec, device, *strategy))
+        strategy: as_function(microseconds(spec, device, transposed, *strategy))
         for strategy in legal_strategies(spec, options)
     }
 

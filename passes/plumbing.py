@@ -23,7 +23,9 @@ def is_sort(node: Node) -> bool:
 
 
 def _beneath_casts(node: Node) -> Node:
-    while is_reshape(node) or (operator_name(node) == CAST and value_of(node).dtype in EXACT_FOR_IDS):
+    while is_reshape(node) or (
+        operator_name(node) == CAST and value_of(node).dtype in EXACT_FOR_IDS
+    ):
         node = input_of(node)
     return node
 
@@ -37,10 +39,13 @@ def counted_ids(ends: Node, experts: int) -> Node:
         if exact and operator_name(histogram) == "aten::histc":
             bins, low, high = (number(each).value for each in (*histogram.args, 0, 0, 0)[1:4])
             ids = input_of(histogram)
-            if (bins, low, high) == (experts, 0, experts - 1) and value_of(ids).dtype in EXACT_FOR_IDS:
+            if (bins, low, high) == (experts, 0, experts - 1) and value_of(
+                ids
+            ).dtype in EXACT_FOR_IDS:
                 return ids
     raise Refusal(
-        "the offsets of a grouped GEMM are not `histc(ids, experts, 0, experts - 1).cumsum(0)`", ends
+        "the offsets of a grouped GEMM are not `histc(ids, experts, 0, experts - 1).cumsum(0)`",
+        ends,
     )
 
 
@@ -81,7 +86,9 @@ def is_sorted(ids: Node, experts: int) -> bool:
 def expert_ids(gemm: ExpertGemm) -> Node:
     """The earliest node that holds the GEMM's ids. It is a guess, which reading then proves."""
     experts = gemm.sizes[0]
-    *_, ids = _lineage(counted_ids(gemm.selector, experts) if gemm.grouped else gemm.selector, experts)
+    *_, ids = _lineage(
+        counted_ids(gemm.selector, experts) if gemm.grouped else gemm.selector, experts
+    )
     if value_of(ids).is_floating_point():
         raise Refusal("expert ids must be integers", ids)
     return ids

@@ -145,14 +145,14 @@ class Reader:
                 return self._columns_of(node, lens)
         if node.target is operator.getitem:
             source = input_of(node)
-            if operator_name(source) in ("aten::split", "aten::split_with_sizes"):
+            if operator_name(source) in ("aten::split", "aten::split_with_sizes", "aten::unbind"):
                 return self._columns_of(node, lens)
             if is_sort(source) and lens.width == 1:
-                return self._sorted(source, lens, wants_indices=node.args[1] == 1)
+                return self._sorted(source, lens, wants_indices=bool(node.args[1]))
         return None
 
     def _row_of(self, table: Node, row: Term, lens: Lens) -> Term:
-        if row is EXPERT and shape_of(table)[0] != self.experts:
+        if row is EXPERT and len(value_of(table)) != self.experts:
             raise Refusal(f"expert ids index a tensor that has not {self.experts} rows", table)
         return UNDEFINED if self._is_past_end(row) else self.read(table, lens._replace(row=row))
 
@@ -203,7 +203,10 @@ class Reader:
         if name == "iota" and (node.kwargs["start"], node.kwargs["step"], lens.width) == (0, 1, 1):
             return lens.row if value_of(node).dtype in EXACT_FOR_IDS else None
         source = node.args[0] if node.args else None
-        if not is_tensor(source) or value_of(input_of(node)).dtype not in (torch.int32, torch.int64):
+        if not is_tensor(source) or value_of(input_of(node)).dtype not in (
+            torch.int32,
+            torch.int64,
+        ):
             return None
         if operator_name(node) == CAST and value_of(node).dtype in EXACT_FOR_IDS:
             return self.read(input_of(node), lens)
@@ -271,14 +274,21 @@ def _slicing(node: Node) -> tuple[Node, int, slice | int]:
     """The source, dimension and part of a slice, a select, or one piece of a split."""
 
     def whole(argument: Any) -> Any:
-        return argument if argument is None or type(argument) is int else int(number(argument).value)
+        return (
+            argument if argument is None or type(argument) is int else int(number(argument).value)
+        )
 
     part: slice | int
-    if node.target is operator.getitem:
+    if (
+        node.target is operator.getitem
+        and operator_name(unbind := input_of(node)) == "aten::unbind"
+    ):
+        source, dim, part = input_of(unbind), whole((*unbind.args, 0)[1]), whole(node.args[1])
+    elif node.target is operator.getitem:
         split, piece = input_of(node), whole(node.args[1])
         source, dim = input_of(split), whole((*split.args, 0)[2])
         lengths = [int(each.shape[dim]) for each in split.meta["val"]]
-        part = slice(sum(lengths[:piece]), sum(lengths[: piece + 1]))
+        part = slice(sum(lengths[:piece]), sum(lengths[:piece]) + lengths[piece])
     elif operator_name(node) == "aten::select":
         source, dim, part = input_of(node), whole(node.args[1]), whole(node.args[2])
     else:

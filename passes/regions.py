@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
@@ -44,15 +44,16 @@ def _beneath_views(matrices: Node, transposed: bool) -> tuple[Node, bool]:
     while True:
         if swaps_last_two(matrices):
             transposed = not transposed
-        elif not is_reshape(matrices) or shape_of(input_of(matrices))[-2:] != shape_of(matrices)[-2:]:
+        elif (
+            not is_reshape(matrices) or shape_of(input_of(matrices))[-2:] != shape_of(matrices)[-2:]
+        ):
             return matrices, transposed
         matrices = input_of(matrices)
 
 
 def row_indices(node: Node) -> Node | None:
     """The index tensor of an `index` or `index_put` that addresses the first dimension alone."""
-    indices = node.args[1]
-    assert isinstance(indices, list | tuple)
+    indices: Any = node.args[1]
     by_position = len(indices) == 1 and value_of(indices[0]).dtype.itemsize >= 4  # not a mask
     return indices[0] if by_position else None
 
@@ -77,7 +78,9 @@ def expert_gemm(node: Node) -> ExpertGemm | None:
 
 
 def _reach(
-    starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], stop: Callable[[Node], bool]
+    starts: Iterable[Node],
+    neighbours: Callable[[Node], Iterable[Node]],
+    stop: Callable[[Node], bool],
 ) -> set[Node]:
     """The nodes that paths from `starts` lead to. A path ends at a node that meets `stop`."""
     reached: set[Node] = set()
@@ -102,8 +105,8 @@ def _consumers(node: Node) -> list[Node]:
 
 def summed_dim(node: Node) -> int | None:
     """The dimension that the node sums over, if that is a single one ahead of the last."""
-    dims = node.args[1] if operator_name(node) == "aten::sum" and len(node.args) > 1 else None
-    if not isinstance(dims, list | tuple) or len(dims) != 1:
+    dims: Any = node.args[1] if operator_name(node) == "aten::sum" and len(node.args) > 1 else None
+    if dims is None or len(dims) != 1:
         return None
     rank = value_of(input_of(node)).dim()
     return dims[0] % rank if rank > 1 and dims[0] % rank < rank - 1 else None
@@ -128,16 +131,18 @@ def layers_of(graph: Graph) -> Iterator[list[Node]]:
 
 
 class Region(NamedTuple):
+    ups: list[ExpertGemm]
     down: ExpertGemm
     total: Node  # the sum over each token's slots
     inside: set[Node]  # the GEMMs, and all that lies between them and the sum
 
 
 def region_of(gemms: list[Node]) -> Region:
-    down = expert_gemm(gemms[-1])
-    assert down is not None
-    if len(gemms) == 1:
-        raise Refusal("this expert GEMM feeds no second one: a layer has an up and a down projection")
+    *ups, down = filter(None, map(expert_gemm, gemms))
+    if not ups:
+        raise Refusal(
+            "this expert GEMM feeds no second one: a layer has an up and a down projection"
+        )
     sums = [node for node in _downstream(gemms[-1]) if summed_dim(node) is not None]
     if not sums:
         raise Refusal(
@@ -154,4 +159,4 @@ def region_of(gemms: list[Node]) -> Region:
                     "a fused layer keeps only its output",
                     node,
                 )
-    return Region(down, total, inside)
+    return Region(ups, down, total, inside)

@@ -32,7 +32,9 @@ class _Builder:
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         same = value_of(node).dtype == dtype
-        return node if same else self.call(torch.ops.prims.convert_element_type.default, node, dtype)
+        return (
+            node if same else self.call(torch.ops.prims.convert_element_type.default, node, dtype)
+        )
 
     def view(self, view: View) -> Node:
         node, shape, transposed, part = view
@@ -48,7 +50,10 @@ class _Builder:
         # Python floats arrive as 0-d CPU tensors. A product moves those with no copy to wait for.
         where = {"dtype": torch.float32, "device": value_of(self.anchor).device}
         one = self.call(aten.full.default, [1], 1.0, **where)
-        numbers = [self.call(aten.reshape.default, each, []) if shape_of(each) else each for each in scalars]
+        numbers = [
+            self.call(aten.reshape.default, each, []) if shape_of(each) else each
+            for each in scalars
+        ]
         return self.call(aten.cat.default, [self.call(aten.mul.Tensor, one, n) for n in numbers])
 
 

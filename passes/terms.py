@@ -1,7 +1,7 @@
 """Terms: what a tensor holds for one arbitrary slot, in one arbitrary column."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import sympy
@@ -11,7 +11,7 @@ from torch.fx import Node
 class _Interned(type):
     """Equal terms are one object, so comparing two takes no walk over their shared parts."""
 
-    _known: WeakValueDictionary[Any, Any] = WeakValueDictionary()
+    _known: ClassVar[WeakValueDictionary[Any, Any]] = WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
         # As keys, 0.0 and -0.0 would be equal, and NaN unequal to itself.

@@ -11,7 +11,8 @@ from moefuse.ir.sizes import power_of_two
 from moefuse.ir.spec import MoeSpec, Pairing
 from moefuse.ir.tactic import MIN_TILE_ROWS, Tactic, Tile
 
-PRECOUNT_SLOTS = 4096
+# Past this, a launch to count the slots pays for itself, and dependent launches no longer do.
+MANY_SLOTS = 4096
 MIN_DOT = 16  # the least size of each dimension of a Triton dot
 
 
@@ -46,12 +47,28 @@ def problems(spec: MoeSpec, layouts: Layouts, gpu: Device) -> tuple[Problem, Pro
     )
 
 
-def _slot_tile(problem: Problem, lanes: int) -> Tile:
-    if problem.transposed:
-        return Tile(min(32, power_of_two(problem.columns)), max(1, 128 // lanes), 4, 4)
-    depth = min(power_of_two(problem.depth), max(64, 2048 // (lanes * problem.inputs)))
-    columns = max(1, 4096 // (depth * lanes * problem.inputs))
-    return Tile(min(columns, power_of_two(problem.columns)), depth, 4, 8)
+def _power_of_two_within(size: float, most: int) -> int:
+    return min(most, 1 << max(0, int(size).bit_length() - 1))
+
+
+def _slot_tiles(up: Problem, down: Problem, top_k: int, gpu: Device) -> tuple[Tile, Tile]:
+    """Many small programs for the up projection. One of the down's takes all of a token's slots."""
+    lanes = power_of_two(top_k)
+    first = Tile(2 // up.inputs, 1024, warps=4, stages=8)
+    columns = min(65536 / (lanes * down.depth), down.columns / gpu.processors)
+    second = Tile(_power_of_two_within(columns, 8), max(16, 2048 // lanes), warps=8, stages=8)
+    if up.transposed:
+        first = Tile(16, 128, warps=4, stages=4)
+    if down.transposed:
+        second = Tile(16, max(2, 512 // lanes), warps=4, stages=4)
+    return _deepest_needed(first, up), _deepest_needed(second, down)
+
+
+def _deepest_needed(tile: Tile, problem: Problem) -> Tile:
+    """Where the problem is shallower than the tile, the tile grows as much wider."""
+    depth = min(tile.depth, power_of_two(problem.depth))
+    columns = min(tile.columns * tile.depth // depth, power_of_two(problem.columns))
+    return replace(tile, columns=columns, depth=depth)
 
 
 def shared_bytes(tile: Tile, problem: Problem, rows: int) -> int:
@@ -77,10 +94,18 @@ def fit(tile: Tile, problem: Problem, rows: int, gpu: Device) -> Tile:
     return tile
 
 
-def _thin_tiles(rows_per_expert: float) -> tuple[int, Tile, Tile]:
+def _thin_tiles(up: Problem, down: Problem, rows_per_expert: float) -> tuple[int, Tile, Tile]:
+    # Room above the mean keeps most experts to one tile, and so to one read of their weights.
     rows = min(64, max(MIN_TILE_ROWS, power_of_two(math.ceil(1.5 * rows_per_expert))))
-    tile = Tile(64, 128, 4, 4) if rows < 64 else Tile(128, 64, 4, 4)
-    return rows, tile, tile
+
+    def tile(problem: Problem) -> Tile:
+        if problem.depth <= 1024:  # a short loop needs more programs in flight to hide its start
+            return Tile(128, 64, warps=4, stages=3, tma=rows == 64)
+        if rows == 64 or (problem.transposed and problem is up):
+            return Tile(128, 64, warps=4, stages=4, tma=rows == 64)
+        return Tile(64, 128, warps=4, stages=4)
+
+    return rows, tile(up), tile(down)
 
 
 def _wide_tiles(down: Problem, regime: Regime, gpu: Device) -> tuple[int, Tile, Tile]:
@@ -88,7 +113,9 @@ def _wide_tiles(down: Problem, regime: Regime, gpu: Device) -> tuple[int, Tile, 
         tile = Tile(128, 64, 8, 3, tma=True)
         return 128, tile, tile
     tile = Tile(256, 64, 8, 4, tail=32, tma=True)
-    rows_suit_tma = all(size * down.itemsize % ALIGNMENT == 0 for size in (down.columns, down.depth))
+    rows_suit_tma = all(
+        size * down.itemsize % ALIGNMENT == 0 for size in (down.columns, down.depth)
+    )
     if down.tma and rows_suit_tma and regime.finalize is Finalize.SEPARATE:
         return 128, tile, replace(tile, tail=0, persistent=gpu.processors)
     return 128, tile, tile
@@ -100,14 +127,14 @@ def default_tactic(
     up, down = problems(spec, layouts, gpu)
     slots, dependent = tokens * spec.top_k, gpu.has_dependent_launch
     if regime.schedule is Schedule.SLOT:
-        tiles = _slot_tile(up, 1), _slot_tile(down, power_of_two(spec.top_k))
-        return Tactic(*tiles, dependent_launch=dependent)
+        return Tactic(*_slot_tiles(up, down, spec.top_k, gpu), dependent_launch=dependent)
     if regime.schedule is Schedule.THIN:
-        rows, first, second = _thin_tiles(slots / spec.experts)
+        rows, first, second = _thin_tiles(up, down, slots / spec.experts)
     else:
         rows, first, second = _wide_tiles(down, regime, gpu)
     if up.itemsize == 4:
         rows = rows if tf32 else min(rows, 64)
         first = second = Tile(128 if tf32 else 64, 32, 8 if rows > 64 else 4, 3)
     first, second = fit(first, up, rows, gpu), fit(second, down, rows, gpu)
-    return Tactic(first, second, rows, dependent, slots > PRECOUNT_SLOTS, tf32)
+    many = slots > MANY_SLOTS
+    return Tactic(first, second, rows, dependent and not many, precount=many, tf32=tf32)

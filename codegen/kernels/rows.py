@@ -34,14 +34,15 @@ class ScatterSink(NamedTuple):
 def locate_rows(
     source: Source, first_row: tl.tensor, height: tl.tensor, rows: tl.constexpr
 ) -> tl.tensor:
-    """What `load_rows` needs to find a tile's inputs. Spare lanes repeat a row: no mask."""
+    """What `load_rows` needs to find a tile's inputs. A spare lane gets a negative row."""
     if source.tma:
         return first_row
     else:
-        row = first_row + tl.minimum(tl.arange(0, rows), height - 1)
+        lane = tl.arange(0, rows)
+        row = first_row + lane
         if source.order is not None:
-            row = tl.load(source.order + row) // source.top_k
-        return row.to(tl.int64)
+            row = tl.load(source.order + row, lane < height, 0) // source.top_k
+        return tl.where(lane < height, row, -1).to(tl.int64)
 
 
 @triton.jit
@@ -53,7 +54,8 @@ def load_rows(
     else:
         k = tl.arange(0, step)[None, :]
         pointers = source.data + located[:, None] * depth + k
-        return tl.load(pointers + start, below(start + k, depth, step), 0.0)
+        mask = (located[:, None] >= 0) & below(start + k, depth, step)
+        return tl.load(pointers + start, mask, 0.0)
 
 
 @triton.jit

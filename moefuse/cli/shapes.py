@@ -20,3 +20,5 @@ SHAPES = {
     "granite": Shape(1024, 512, 32, 8),
     "qwen3-next": Shape(2048, 512, 512, 10),
 }
+DEFAULT_SHAPES = ["qwen3", "olmoe", "mixtral", "dsv3-tp8"]
+DEFAULT_TOKENS = [1, 8, 64, 512, 4096, 16384]

@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from moefuse.torch_internals import occupy_gpu
+
 Call = Callable[[], object]
 Key = TypeVar("Key")
 
@@ -18,7 +20,7 @@ class Captured(NamedTuple):
     def microseconds(self) -> float:
         """For each call, in one replay."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(200_000)  # keeps the GPU busy while the host launches the graph
+        occupy_gpu(cycles=200_000)  # so that the time to launch the graph is not counted
         start.record()
         self.graph.replay()
         end.record()
@@ -37,7 +39,9 @@ def capture(calls: Sequence[Call]) -> Captured:
     return Captured(graph, len(calls))
 
 
-def race(contenders: Mapping[Key, Captured], rounds: int = 9, rest: float = 0.0) -> dict[Key, float]:
+def race(
+    contenders: Mapping[Key, Captured], rounds: int = 9, rest: float = 0.0
+) -> dict[Key, float]:
     """Median times. Contenders take turns, because the card slows as it heats.
 
     After each replay the card idles for `rest` times as long as the replay took.
@@ -70,5 +74,7 @@ class Ceilings(NamedTuple):
         memory = torch.randn(2**29, device="cuda")
         size = 8192
         a, b = torch.randn(2, size, size, device="cuda", dtype=torch.bfloat16)
-        times = race({"read": capture([memory.sum] * 4), "multiply": capture([lambda: a @ b.T] * 4)})
+        times = race(
+            {"read": capture([memory.sum] * 4), "multiply": capture([lambda: a @ b.T] * 4)}
+        )
         return Ceilings(memory.nbytes / times["read"], 2 * size**3 / times["multiply"])

@@ -24,8 +24,8 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.deterministic, bool):
             raise TypeError(f"deterministic must be True or False, got {self.deterministic!r}")
-        choices = {"schedule": list(Schedule), "finalize": list(Finalize)}
-        for name, allowed in {**choices, "arch": list(REFERENCE_DEVICES)}.items():
+        choices: dict[str, Any] = dict(schedule=Schedule, finalize=Finalize, arch=REFERENCE_DEVICES)
+        for name, allowed in choices.items():
             if getattr(self, name) is not None:
                 check_choice(name, getattr(self, name), allowed)
         forced_both = self.schedule is not None and self.finalize is not None

@@ -1,8 +1,9 @@
 """The activations that have names, and how a user's own is applied."""
 
-import inspect
+import functools
 from collections.abc import Callable
-from types import BuiltinFunctionType
+from types import FunctionType, MethodType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,13 +36,20 @@ NAMED: dict[str, Activation] = {
 }
 
 
-def _takes_gate_and_up(function: Activation) -> bool:
-    if isinstance(function, BuiltinFunctionType):  # such as torch.relu, which has no signature
-        return False
-    function = function.forward if isinstance(function, torch.nn.Module) else function
-    parameters = inspect.signature(function).parameters.values()
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return len([p for p in positional if p.default is p.empty]) == 2
+def _required_parameters(function: Any) -> list[str]:
+    """The positional ones. Dynamo cannot trace `inspect.signature` on a lambda."""
+    if isinstance(function, functools.partial):
+        unbound = _required_parameters(function.func)[len(function.args) :]
+        return [name for name in unbound if name not in function.keywords]
+    if isinstance(function, torch.nn.Module):
+        return _required_parameters(type(function).forward)[1:]
+    if isinstance(function, MethodType):
+        return _required_parameters(function.__func__)[1:]
+    if isinstance(function, FunctionType):
+        code = function.__code__
+        return list(code.co_varnames[: code.co_argcount - len(function.__defaults__ or ())])
+    call = type(function).__call__
+    return _required_parameters(call)[1:] if isinstance(call, FunctionType) else []
 
 
 def resolve(activation: str | Activation, gated: bool) -> Activation:
@@ -53,7 +61,7 @@ def resolve(activation: str | Activation, gated: bool) -> Activation:
         function = activation
     else:
         raise TypeError(f"activation must be a name or a function, got {activation!r}")
-    if not _takes_gate_and_up(function):
+    if len(_required_parameters(function)) != 2:
         return (lambda gate, up: function(gate) * up) if gated else function
     if not gated:
         raise ValueError("activation takes gate and up, but gate_up holds only one projection")

@@ -18,7 +18,7 @@ from moefuse.passes.planner import make_plan
 from moefuse.runtime.operator import MOE, needs_gradients
 
 # Each layout's pairing, and which of a formula's inputs its gate and its up are.
-LAYOUTS = {
+LAYOUTS: dict[str, tuple[str, tuple[str, ...]]] = {
     "gate_first": ("halves", ("gate", "up")),
     "up_first": ("halves", ("up", "gate")),
     "interleaved": ("interleaved", ("gate", "up")),
@@ -35,6 +35,7 @@ def _cached_plan(
     tape: Tape,
     operands: tuple[str, ...],
     device: torch.device,
+    transposed: bool,
     options: tuple[tuple[str, Any], ...],
 ) -> str:
     parsed = Options.parse(dict(options))
@@ -46,7 +47,7 @@ def _cached_plan(
         weighted="weights" in operands,
         biases=tuple(name for name in operands if name.endswith("_bias")),
     )
-    return make_plan(spec, describe(device, parsed.arch), parsed).to_json()
+    return make_plan(spec, describe(device, parsed.arch), parsed, transposed).to_json()
 
 
 @torch.compiler.assume_constant_result
@@ -71,7 +72,9 @@ def _projections(
     rows, width = up.shape[1], down.shape[2]
     if rows != width and (separate or rows != 2 * width):
         wanted = f"{width}" if separate else f"{2 * width} (gated) or {width}"
-        raise ValueError(f"gate_up must have {wanted} rows for each expert, to fit down, got {rows}")
+        raise ValueError(
+            f"gate_up must have {wanted} rows for each expert, to fit down, got {rows}"
+        )
     gate_bias, up_bias = None, gate_up_bias
     if separate:
         gate = check_stack("gate_up", gate, x, list(up.shape), transposed)
@@ -127,7 +130,9 @@ def moe(
     pairing, inputs = LAYOUTS[layout]
     if tensors["gate"] is not None or tensors["up"].shape[1] == width:
         if layout != "gate_first":
-            raise ValueError(f"layout={layout!r} needs gate and up in one tensor of 2 x {width} rows")
+            raise ValueError(
+                f"layout={layout!r} needs gate and up in one tensor of 2 x {width} rows"
+            )
         pairing, inputs = ("none", ("up",)) if tensors["gate"] is None else ("separate", inputs)
     tape, scalars = record(resolve(activation, gated=len(inputs) == 2), len(inputs))
     if scalars:
@@ -144,6 +149,7 @@ def moe(
         tape,
         tuple([name for name in Operands._fields if tensors.get(name) is not None]),
         x.device,
+        guard_scalar(tensors["up"].stride(2) != 1),
         tuple(options.items()),
     )
     # Gradients come from the PyTorch definition, which reads counts on the host.

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+NOT_ELEMENTWISE = "activation must be elementwise arithmetic, but it"
+
 
 class Reference(NamedTuple):
     """The value at `position` among the inputs and results, or among the scalars."""
@@ -42,7 +44,10 @@ class Tape(NamedTuple):
             if isinstance(function, str):
                 function = getattr(given.pop(0), function)
             assert callable(function)
-            known["value"].append(function(*given, **{key: fetch(v) for key, v in kwargs}))
+            result = function(*given, **{key: fetch(item) for key, item in kwargs})
+            if not isinstance(result, Tensor):
+                raise ValueError(f"{NOT_ELEMENTWISE} calls `{function.__name__}`")
+            known["value"].append(result)
         return fetch(self.result)
 
 
@@ -64,7 +69,7 @@ class _Recorder:
             self.scalars.append(item)
             return Reference("scalar", len(self.scalars) - 1)
         if isinstance(item, list | tuple):
-            raise ValueError("activation must be elementwise arithmetic, got a call with a list")
+            raise ValueError(f"{NOT_ELEMENTWISE} makes a call with a list")
         return guard_scalar(item) if type(item) in (int, float) else item
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Value":
@@ -88,13 +93,16 @@ class _Value:
     ) -> "_Value":
         values = [item for item in (*args, *(kwargs or {}).values()) if isinstance(item, _Value)]
         if not values:
-            raise ValueError("activation must be elementwise arithmetic, got a call with a list")
+            raise ValueError(f"{NOT_ELEMENTWISE} makes a call with a list")
         return values[0].recorder.call(function, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Callable[..., "_Value"]:
         if name.startswith("_") or not callable(getattr(Tensor, name)):
-            raise AttributeError(f"activation must be elementwise arithmetic, but it reads .{name}")
+            raise AttributeError(f"{NOT_ELEMENTWISE} reads .{name}")
         return lambda *args, **kwargs: self.recorder.call(name, (self, *args), kwargs)
+
+    def __getitem__(self, index: object) -> None:
+        raise TypeError(f"{NOT_ELEMENTWISE} indexes an argument")
 
     def __bool__(self) -> bool:
         raise TypeError("activation must not branch on its arguments' values: use torch.where")

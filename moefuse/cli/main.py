@@ -1,0 +1,89 @@
+"""Arguments, and the commands that only call the library."""
+
+import argparse
+import importlib.util
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+import moefuse
+from moefuse.cli.shapes import DEFAULT_SHAPES, DEFAULT_TOKENS, SHAPES
+from moefuse.ir.device import REFERENCE_DEVICES
+
+MAX_TOKENS = 2**20
+
+
+def token_count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_TOKENS:
+        raise argparse.ArgumentTypeError(f"expected a number from 1 to {MAX_TOKENS}, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="moefuse", description=moefuse.__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    model_help = "a Hugging Face model id or folder; only its config is read"
+    commands.add_parser("demo", help="compile a small MoE model and check it against eager")
+
+    explain = commands.add_parser("explain", help="show what is fused in a model, and the plans")
+    dump = commands.add_parser("dump", help="write a model's graphs, plans, kernels and PTX")
+    for command in (explain, dump):
+        command.add_argument("model", help=model_help)
+        command.add_argument("--tokens", type=token_count, default=8, help="default: %(default)s")
+        command.add_argument(
+            "--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16"
+        )
+        command.add_argument("--arch", choices=REFERENCE_DEVICES, help="default: sm_90")
+    dump.add_argument("directory", type=Path, help="new or empty")
+
+    bench = commands.add_parser("bench", help="time MoE layers beside Inductor and the floor")
+    subject = bench.add_mutually_exclusive_group()
+    subject.add_argument("model", nargs="?", help=model_help)
+    subject.add_argument("--shapes", nargs="+", choices=SHAPES, default=DEFAULT_SHAPES)
+    bench.add_argument("--tokens", nargs="+", type=token_count, default=DEFAULT_TOKENS)
+    bench.add_argument("--routing", choices=["even", "zipf"], default="even")
+    bench.add_argument("--json", type=Path, help="also write every figure to this file")
+    return parser
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    from moefuse.cli.models import model_without_weights
+
+    model = model_without_weights(arguments.model, getattr(torch, arguments.dtype))
+    ids = torch.zeros(1, arguments.tokens, dtype=torch.long, device="meta")
+    options = {"arch": arguments.arch}
+    if arguments.command == "explain":
+        print(moefuse.explain(model, ids, options=options))
+    else:
+        print(moefuse.dump(model, (ids,), arguments.directory, options=options))
+        print(f"\nWritten to {arguments.directory}")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    # The commands import transformers, which is slow, so `--help` does without them.
+    if arguments.command == "demo":
+        from moefuse.cli.demo import demo
+
+        demo()
+    elif arguments.command == "bench":
+        from moefuse.cli.bench import bench
+
+        subjects = [arguments.model] if arguments.model else arguments.shapes
+        bench(subjects, sorted(set(arguments.tokens)), arguments.routing, arguments.json)
+    else:
+        _inspect(arguments)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if importlib.util.find_spec("transformers") is None:
+        parser.exit(1, "moefuse: the commands need transformers: install the `cli` extra\n")
+    warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
+    try:
+        with torch.no_grad():
+            _run(arguments)
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"moefuse {arguments.command}: {error}\n")

@@ -1,0 +1,47 @@
+"""transformers models and MoE blocks, built on the meta device from a config."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.nn import Module
+
+from moefuse.cli.shapes import Shape
+
+
+def _build(config: Any, dtype: torch.dtype) -> Any:
+    config.use_cache = False
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def model_without_weights(name: str, dtype: torch.dtype) -> Any:
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise ValueError(f"model must be a folder with a config.json, got {name!r}, which has none")
+    source = path if path.exists() else name
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    return _build(config.get_text_config(), dtype)
+
+
+def model_of_shape(shape: Shape) -> Any:
+    config = transformers.AutoConfig.for_model(
+        "gpt_oss" if shape.transposed else "qwen3_moe",
+        hidden_size=shape.hidden,
+        intermediate_size=shape.width,
+        moe_intermediate_size=shape.width,
+        num_local_experts=shape.experts,
+        num_experts_per_tok=shape.top_k,
+        norm_topk_prob=True,
+        num_hidden_layers=1,
+    )
+    return _build(config, torch.bfloat16)
+
+
+def first_moe_block(model: Module) -> Any:
+    """The module that holds a router and its experts."""
+    for module in model.modules():
+        if hasattr(getattr(module, "experts", None), "is_transposed"):
+            return module
+    raise ValueError(f"model must have stacked experts, got a {type(model).__name__} with none")

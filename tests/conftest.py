@@ -1,0 +1,71 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+
+from moefuse.runtime import executor, loader, operator, workspace
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Exception as failure:
+        if "InvalidCxxCompiler" in str(failure):
+            pytest.skip("Inductor needs a C++ compiler")
+        raise
+
+
+class PoisoningTorch:
+    """Stands in for torch, with an `empty` that holds NaN in every float dtype."""
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+    def empty(self, *args, **kwargs):
+        tensor = torch.empty(*args, **kwargs)
+        tensor.view(torch.uint8).fill_(0xFF)
+        return tensor
+
+
+@pytest.fixture(autouse=True)
+def clean_state(monkeypatch):
+    for module in (executor, workspace):
+        monkeypatch.setattr(module, "torch", PoisoningTorch())
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    operator.warn_of_gradients.cache_clear()
+    with torch.no_grad():
+        yield
+
+
+class Launches(list):
+    """The names of the kernels that ran. `values` are the tensors that the last one could see."""
+
+    values = None
+    keeps_values = True  # Inductor's CUDA graphs object to a workspace that outlives its call
+
+    @property
+    def layers(self):
+        return sum(name.endswith("_down") for name in self)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    launches, launch = Launches(), loader.LoadedKernel.launch
+
+    def recording(kernel, values):
+        launches.append(kernel.name)
+        launches.values = values if launches.keeps_values else None
+        launch(kernel, values)
+
+    monkeypatch.setattr(loader.LoadedKernel, "launch", recording)
+    return launches

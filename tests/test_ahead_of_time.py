@@ -1,0 +1,90 @@
+"""Compile for GPUs that are not here. This finds what the interpreter accepts and they do not."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+
+from moefuse.codegen.assembler import assemble
+from moefuse.ir.device import REFERENCE_DEVICES
+from moefuse.ir.formula import OPERATORS, PREDICATES, Formula, Step
+from moefuse.ir.options import Options
+from moefuse.ir.spec import Pairing
+from moefuse.passes.planner import make_plan
+from moefuse.runtime.executor import choose_kernels
+from moefuse.runtime.operands import layouts_of
+from tests.support import spec_of
+
+
+def formula_with_every_operator():
+    steps = [Step("v0", "lt", ("gate", "scalar0")), Step("v1", "add", ("gate", "up"))]
+    value = "v1"
+    for name in OPERATORS:
+        binary = name in ("add", "sub", "mul", "div", "pow", "minimum", "maximum", *PREDICATES)
+        operands = {
+            "where": ("v0", value, 1.0),
+            "not": ("v0",),
+            "and": ("v0", "v0"),
+            "or": ("v0", "v0"),
+        }
+        steps.append(Step(f"v{len(steps)}", name, operands.get(name, (value, 2.5)[: 1 + binary])))
+        if name in PREDICATES:
+            steps.append(Step(f"v{len(steps)}", "where", (steps[-1].name, value, "up")))
+        value = steps[-1].name
+    return Formula(tuple(steps), value, scalars=1)
+
+
+def variant(spec, **changes):
+    return dataclasses.replace(spec, **changes)
+
+
+BIASES = ("up_bias", "down_bias")
+EVERY_OPERATOR = formula_with_every_operator()
+# name: (spec, whether the weights are transposed, options, token counts)
+LAYERS = {
+    "qwen3": (spec_of(2048, 768, 128, 8), False, {}, [1, 64, 300, 4096]),
+    "gpt-oss": (
+        variant(spec_of(2880, 2880, 32, 4), pairing=Pairing.INTERLEAVED, biases=BIASES),
+        True,
+        {},
+        [1, 64, 4096],
+    ),
+    "float32": (spec_of(1024, 512, 32, 8, torch.float32), False, {}, [1, 16, 4096]),
+    "odd": (
+        variant(spec_of(1025, 511, 5, 2, torch.float16), pairing=Pairing.SEPARATE),
+        False,
+        {"finalize": "scatter"},
+        [4, 4096],
+    ),
+    "formula": (variant(spec_of(64, 64, 4, 2), activation=EVERY_OPERATOR), False, {}, [1]),
+}
+
+
+def layouts_for(spec, transposed):
+    dtypes = {"ids": torch.int64, "scalars": torch.float32}
+    tensors = {
+        name: torch.empty(shape, dtype=dtypes.get(name, spec.dtype), device="meta")
+        for name, shape in spec.operand_shapes(1).items()
+    }
+    if transposed:
+        tensors |= {name: tensors[name].mT.contiguous().mT for name in ("up", "down")}
+    return layouts_of(tensors)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
+def test_default_tactics_compile_and_fit(arch, tmp_path):
+    gpu, paths = REFERENCE_DEVICES[arch], []
+    for name, (spec, transposed, options, sizes) in LAYERS.items():
+        plan = make_plan(spec, gpu, Options(**options))
+        for tokens in sizes:
+            (folder := tmp_path / f"{name}_{tokens}").mkdir()
+            for kernel in choose_kernels(plan, layouts_for(spec, transposed), gpu, tokens):
+                paths.append(folder / f"{kernel.name}.py")
+                paths[-1].write_text(kernel.source)
+    assemble(paths, gpu.arch)
+    for path in paths:
+        used = json.loads(path.with_suffix(".json").read_text())
+        assert used["shared_bytes"] <= gpu.shared_bytes, path
+        if path.parent.name.startswith(("qwen3", "gpt-oss")):
+            assert used["stack_bytes"] <= 16, path
