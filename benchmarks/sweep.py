@@ -95,6 +95,9 @@ def variations(plan: Plan, shape: Shape, tokens: int) -> Iterator[tuple[str, Tac
         elif regime.schedule is Schedule.THIN:
             tiles = [Tile(*each, tma=tma) for each in THIN for tma in (False, True)]
             tiles.append(Tile(128, 64, 4, 4, tma=True, persistent=2 * gpu.processors))
+            tiles += [
+                Tile(*each, default.rows // 2, True) for each in THIN[3:] if default.rows > 16
+            ]
         else:
             tiles = [Tile(*each, tail, True) for each in WIDE for tail in (0, 32)]
             tiles += [Tile(*each, 0, True, gpu.processors) for each in WIDE[:2]]

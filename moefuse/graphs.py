@@ -54,7 +54,7 @@ def fuse(
         raise TypeError(f"example_inputs must be a tuple, got {type(example_inputs).__name__}")
     with torch.no_grad():
         program = graph if isinstance(graph, ExportedProgram) else _export(graph, example_inputs)
-        module = program.run_decompositions(torch_internals.decompositions()).module()
+        module = program.run_decompositions(dict(torch_internals.decompositions())).module()
     findings = []
     for part in module.modules():
         if isinstance(part, GraphModule):

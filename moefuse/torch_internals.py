@@ -42,11 +42,19 @@ def fake_mode_of(values: Any) -> contextlib.AbstractContextManager[Any]:
     return detect_fake_mode(values) or contextlib.nullcontext()
 
 
+class _Decompositions(dict[Any, Callable[..., Any]]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Newer Inductors pickle the table into their cache key, and its rules do not pickle.
+        return decompositions, ()
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """Inductor's, less the one that can turn an expert GEMM into a multiply and a sum."""
     from torch._inductor.decomposition import select_decomp_table
 
-    return {op: rule for op, rule in select_decomp_table().items() if op is not aten.bmm.default}
+    table = _Decompositions(select_decomp_table())
+    del table[aten.bmm.default]
+    return table
 
 
 def _decompose_remaining_bmm(graph: Graph) -> None:
@@ -192,3 +200,8 @@ def example_like(recorded: Any) -> Any:
 
 def occupy_gpu(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+def current_stream(device_index: int) -> int:
+    """The raw handle, without the cost of a `Stream` object."""
+    return torch._C._cuda_getCurrentRawStream(device_index)

@@ -190,6 +190,16 @@ def _has_rows(node: Node, rows: int, width: int) -> bool:
     return guard_or_false(value.numel() == rows * width)
 
 
+def _beneath_wide_casts(scalar: Node) -> Node:
+    """Kernels take scalars in fp32, so these casts, which would run on the CPU, can go."""
+    while operator_name(scalar) == CAST and value_of(scalar).dtype in (
+        torch.float32,
+        torch.float64,
+    ):
+        scalar = input_of(scalar)
+    return scalar
+
+
 def _final_cast(total: Node) -> Node:
     """The sum, or the cast that is its only use: the kernels can round as they store."""
     match list(total.users):
@@ -255,4 +265,5 @@ def match_region(region: Region) -> Match:
         ids_below=_id_rule(summand(IdCase(-math.inf, -1)), in_range, summand_of(0)),
         ids_above=_id_rule(summand(IdCase(experts, math.inf)), in_range, summand_of(experts - 1)),
     )
-    return Match(spec, Operands(**views), [scalar.node for scalar in scalars], result)  # type: ignore[arg-type]
+    numbers = [_beneath_wide_casts(scalar.node) for scalar in scalars]
+    return Match(spec, Operands(**views), numbers, result)  # type: ignore[arg-type]

@@ -50,10 +50,7 @@ class _Builder:
         # Python floats arrive as 0-d CPU tensors. A product moves those with no copy to wait for.
         where = {"dtype": torch.float32, "device": value_of(self.anchor).device}
         one = self.call(aten.full.default, [1], 1.0, **where)
-        numbers = [
-            self.call(aten.reshape.default, each, []) if shape_of(each) else each
-            for each in scalars
-        ]
+        numbers = [self.call(aten.reshape.default, n, []) if shape_of(n) else n for n in scalars]
         return self.call(aten.cat.default, [self.call(aten.mul.Tensor, one, n) for n in numbers])
 
 

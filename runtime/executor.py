@@ -15,10 +15,11 @@ from moefuse.ir.layout import ALIGNMENT, Layout, Layouts
 from moefuse.ir.plan import Finalize, Plan, Regime
 from moefuse.ir.spec import MoeSpec
 from moefuse.ir.tactic import Tactic
-from moefuse.runtime.loader import load
+from moefuse.runtime.loader import interpreting, load
 from moefuse.runtime.operands import check_operands, layouts_of, make_dense
 from moefuse.runtime.tactics import default_tactic
 from moefuse.runtime.workspace import Workspace
+from moefuse.torch_internals import current_stream
 
 REMEMBERED_CALLS = 4096
 
@@ -52,6 +53,7 @@ class Launcher:
         self.out_shape, self.out_dtype = (self.tokens, spec.out_features), spec.out_dtype
         regime, layouts = plan.regime(self.tokens), layouts_of(tensors)
         gpu = describe(x.device) if x.is_cuda else plan.device
+        self.interpreted = interpreting()
         self.scatters = regime.finalize is Finalize.SCATTER
         self.workspace = Workspace(regime, self.tokens)
         self.kernels = [
@@ -67,10 +69,16 @@ class Launcher:
         sums = values.get("sums", out)
         if self.scatters:
             sums.zero_()
-        with torch.cuda.device(-1 if self.device.index is None else self.device.index):
-            for kernel in self.kernels:
-                kernel.launch(values)
+        if self.interpreted:
+            self._launch(values, None)
+        else:
+            with torch.cuda.device(index := self.device.index):
+                self._launch(values, current_stream(index))
         return out if sums is out else out.copy_(sums)
+
+    def _launch(self, values: dict[str, Any], stream: int | None) -> None:
+        for kernel in self.kernels:
+            kernel.launch(values, stream)
 
 
 class Executor:

@@ -18,9 +18,12 @@ class LoadedKernel(NamedTuple):
     bind: Callable[..., tuple[tuple[int, ...], tuple[Any, ...]]]
     entry: Any  # compiled or interpreted; either launches as entry[grid](*arguments)
 
-    def launch(self, values: dict[str, Any]) -> None:
+    def launch(self, values: dict[str, Any], stream: int | None) -> None:
         grid, arguments = self.bind(**values)
-        self.entry[grid](*arguments)
+        if stream is None:
+            self.entry[grid](*arguments)
+        else:
+            self.entry[grid](*arguments, stream=stream)
 
 
 def interpreting() -> bool:

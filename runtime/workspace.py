@@ -39,8 +39,9 @@ class Workspace:
 
     def allocate(self, device: torch.device) -> dict[str, torch.Tensor]:
         """Fresh for each call: torch's allocator keeps that right under streams and graphs."""
-        memory = torch.empty(self.size, dtype=torch.uint8, device=device)
-        typed = {dtype: memory.view(dtype) for dtype in self.dtypes}
+        dtype, *others = self.dtypes
+        memory = torch.empty(self.size // dtype.itemsize, dtype=dtype, device=device)
+        typed = {dtype: memory} | {other: memory.view(other) for other in others}
         return {
             name: typed[dtype].as_strided(shape, strides, offset)
             for name, dtype, shape, strides, offset in self.views

@@ -62,10 +62,10 @@ class Launches(list):
 def launched(monkeypatch):
     launches, launch = Launches(), loader.LoadedKernel.launch
 
-    def recording(kernel, values):
+    def recording(kernel, values, stream):
         launches.append(kernel.name)
         launches.values = values if launches.keeps_values else None
-        launch(kernel, values)
+        launch(kernel, values, stream)
 
     monkeypatch.setattr(loader.LoadedKernel, "launch", recording)
     return launches

@@ -28,6 +28,7 @@ def combine(
     for choice in tl.static_range(top_k):
         slot = token * top_k + choice
         row = tl.load(places + slot).to(tl.int64)
-        part = tl.load(parts + row * columns + n, exists & (row >= 0), 0.0).to(tl.float32)
+        live = tl.full([block], row, tl.int64) >= 0  # the interpreter mistypes a scalar mask
+        part = tl.load(parts + row * columns + n, exists & live, 0.0).to(tl.float32)
         total += weigh(part, weights, slot, row >= 0)
     tl.store(out + token * columns + n, narrow(total, out.dtype.element_ty), exists)

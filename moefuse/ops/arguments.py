@@ -1,15 +1,16 @@
 """Check the arguments of `ops.moe`, under the names that its caller knows them by."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moefuse.ir.spec import COMPUTE_DTYPES
+from moefuse.ir.spec import COMPUTE_DTYPES, Operands
 from moefuse.runtime.operands import FLOAT_DTYPES, ID_DTYPES
 
 
-def check_tensor(
+def _check_tensor(
     name: str,
     value: object,
     like: Tensor | None,
@@ -36,26 +37,57 @@ def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
     return all(isinstance(want, str) or size == want for size, want in zip(actual, wanted))  # noqa: B905
 
 
-def check_routing(x: Tensor, ids: Tensor, weights: Tensor | None) -> None:
-    if check_tensor("x", x, None, COMPUTE_DTYPES).dim() == 0:
+def _check_routing(x: Tensor, ids: Tensor, weights: Tensor | None) -> None:
+    if _check_tensor("x", x, None, COMPUTE_DTYPES).dim() == 0:
         raise ValueError("x must have shape [..., hidden], got []")
-    check_tensor("expert_ids", ids, x, ID_DTYPES, [*x.shape[:-1], "top_k"])
+    _check_tensor("expert_ids", ids, x, ID_DTYPES, [*x.shape[:-1], "top_k"])
     if weights is not None:
-        check_tensor("expert_weights", weights, x, FLOAT_DTYPES, ids.shape, ", as expert_ids has")
+        _check_tensor("expert_weights", weights, x, FLOAT_DTYPES, ids.shape, ", as expert_ids has")
 
 
-def check_stack(
+def _check_stack(
     name: str, value: object, x: Tensor, shape: list[int | str], transposed: bool
 ) -> Tensor:
     """`shape` and the result are [experts, outputs, inputs], however the stack is given."""
     experts, outputs, inputs = shape
     given = [experts, inputs, outputs] if transposed else shape
     hint = " with transposed=True" if transposed else ""
-    stack = check_tensor(name, value, x, (x.dtype,), given, hint)
+    stack = _check_tensor(name, value, x, (x.dtype,), given, hint)
     return stack.transpose(1, 2) if transposed else stack
 
 
-def check_bias(name: str, value: object, stack: Tensor) -> Tensor | None:
-    if value is None:
-        return None
-    return check_tensor(name, value, stack, FLOAT_DTYPES, stack.shape[:2])
+def _sketch(value: object) -> str:
+    return f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
+
+
+def split_gate_and_up(gate_up: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
+    """The gate, up, and their biases. Unless a pair is given, up's stand for both."""
+    if not isinstance(gate_up, tuple | list):
+        return None, gate_up, None, bias
+    bias = (None, None) if bias is None else bias
+    for name, value in (("gate_up", gate_up), ("gate_up_bias", bias)):
+        if not isinstance(value, tuple | list) or len(value) != 2:
+            raise TypeError(f"{name} must be a pair (gate, up), got {_sketch(value)}")
+    return gate_up[0], gate_up[1], bias[0], bias[1]
+
+
+def check_arguments(given: Operands[Tensor], transposed: bool) -> tuple[Tensor, Tensor]:
+    """Gives the up and the down stack, as [experts, outputs, inputs]."""
+    x, separate = given.x, given.gate is not None
+    _check_routing(x, given.ids, given.weights)
+    up = _check_stack("gate_up", given.up, x, ["experts", "rows", x.shape[-1]], transposed)
+    down = _check_stack("down", given.down, x, [up.shape[0], "outputs", "width"], transposed)
+    rows, width = up.shape[1], down.shape[2]
+    if rows != width and (separate or rows != 2 * width):
+        wanted = f"{width}" if separate else f"{2 * width} (gated) or {width}"
+        raise ValueError(f"gate_up must have {wanted} rows per expert, to fit down, got {rows}")
+    if separate:
+        _check_stack("gate_up", given.gate, x, list(up.shape), transposed)
+    for name, bias, stack in (
+        ("gate_up_bias", given.gate_bias, up),
+        ("gate_up_bias", given.up_bias, up),
+        ("down_bias", given.down_bias, down),
+    ):
+        if bias is not None:
+            _check_tensor(name, bias, x, FLOAT_DTYPES, stack.shape[:2])
+    return up, down

@@ -1,93 +1,18 @@
 """`ops.moe`: a layer of experts, after its router."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from moefuse.ir.device import describe
-from moefuse.ir.options import Options, check_choice
-from moefuse.ir.spec import MoeSpec, Operands, Pairing
-from moefuse.ops.activations import Activation, resolve
-from moefuse.ops.arguments import check_bias, check_routing, check_stack
-from moefuse.ops.tape import Tape, record
-from moefuse.passes.lifting import lift
-from moefuse.passes.planner import make_plan
+from moefuse.ir.spec import Operands
+from moefuse.ops.activations import Activation
+from moefuse.ops.arguments import split_gate_and_up
+from moefuse.ops.planning import Settings, plan_call
 from moefuse.runtime.operator import MOE, needs_gradients
 
-# Each layout's pairing, and which of a formula's inputs its gate and its up are.
-LAYOUTS: dict[str, tuple[str, tuple[str, ...]]] = {
-    "gate_first": ("halves", ("gate", "up")),
-    "up_first": ("halves", ("up", "gate")),
-    "interleaved": ("interleaved", ("gate", "up")),
-}
-_eager_operator = torch.compiler.disable(lambda *arguments: MOE(*arguments))
-
-
-@functools.lru_cache(maxsize=1024)
-def _cached_plan(
-    sizes: tuple[int, int, int, int, int],
-    dtypes: tuple[torch.dtype, torch.dtype],
-    pairing: str,
-    inputs: tuple[str, ...],
-    tape: Tape,
-    operands: tuple[str, ...],
-    device: torch.device,
-    transposed: bool,
-    options: tuple[tuple[str, Any], ...],
-) -> str:
-    parsed = Options.parse(dict(options))
-    spec = MoeSpec(
-        *sizes,
-        *dtypes,
-        Pairing(pairing),
-        lift(tape.replay, inputs, tape.scalars),
-        weighted="weights" in operands,
-        biases=tuple(name for name in operands if name.endswith("_bias")),
-    )
-    return make_plan(spec, describe(device, parsed.arch), parsed, transposed).to_json()
-
-
-@torch.compiler.assume_constant_result
-def _plan(*description: Any) -> str:
-    return _cached_plan(*description)
-
-
-def _pair(name: str, value: Any) -> tuple[Any, Any]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise TypeError(f"{name} must be a pair (gate, up), got {type(value).__name__}")
-    return value[0], value[1]
-
-
-def _projections(
-    x: Tensor, gate_up: Any, down: Tensor, gate_up_bias: Any, down_bias: Any, transposed: bool
-) -> dict[str, Any]:
-    """The checked weights and biases, by their names among the operands."""
-    separate = isinstance(gate_up, tuple | list)
-    gate, up = _pair("gate_up", gate_up) if separate else (None, gate_up)
-    up = check_stack("gate_up", up, x, ["experts", "rows", x.shape[-1]], transposed)
-    down = check_stack("down", down, x, [len(up), "outputs", "width"], transposed)
-    rows, width = up.shape[1], down.shape[2]
-    if rows != width and (separate or rows != 2 * width):
-        wanted = f"{width}" if separate else f"{2 * width} (gated) or {width}"
-        raise ValueError(
-            f"gate_up must have {wanted} rows for each expert, to fit down, got {rows}"
-        )
-    gate_bias, up_bias = None, gate_up_bias
-    if separate:
-        gate = check_stack("gate_up", gate, x, list(up.shape), transposed)
-        if gate_up_bias is not None:
-            gate_bias, up_bias = _pair("gate_up_bias", gate_up_bias)
-    return {
-        "up": up,
-        "down": down,
-        "gate": gate,
-        "up_bias": check_bias("gate_up_bias", up_bias, up),
-        "gate_bias": check_bias("gate_up_bias", gate_bias, up),
-        "down_bias": check_bias("down_bias", down_bias, down),
-    }
+# Gradients come from the PyTorch definition, which reads counts on the host and cannot be traced.
+_untraced_operator = torch.compiler.disable(lambda *arguments: MOE(*arguments))
 
 
 def moe(
@@ -121,42 +46,17 @@ def moe(
         out_dtype: that of `x` by default.
         options: those of the backend, such as `deterministic`.
     """
-    check_choice("layout", layout, LAYOUTS)
-    check_routing(x, expert_ids, expert_weights)
-    tensors = _projections(x, gate_up, down, gate_up_bias, down_bias, transposed)
-    experts, out_features, width = tensors["down"].shape
-    hidden, top_k = x.shape[-1], expert_ids.shape[-1]
+    gate, up, gate_bias, up_bias = split_gate_and_up(gate_up, gate_up_bias)
+    biases = (up_bias, gate_bias, down_bias)
+    given = Operands(x, expert_ids, up, down, expert_weights, gate, *biases)
+    plan, scalars = plan_call(given, Settings(activation, layout, transposed, out_dtype, options))
 
-    pairing, inputs = LAYOUTS[layout]
-    if tensors["gate"] is not None or tensors["up"].shape[1] == width:
-        if layout != "gate_first":
-            raise ValueError(
-                f"layout={layout!r} needs gate and up in one tensor of 2 x {width} rows"
-            )
-        pairing, inputs = ("none", ("up",)) if tensors["gate"] is None else ("separate", inputs)
-    tape, scalars = record(resolve(activation, gated=len(inputs) == 2), len(inputs))
-    if scalars:
-        one = x.new_ones(1, dtype=torch.float32)
-        tensors["scalars"] = torch.cat([one * scalar.reshape(()) for scalar in scalars])
-
-    tensors |= {"x": x, "ids": expert_ids, "weights": expert_weights}
-    operands = [tensors.get(name) for name in Operands._fields]
-    plan = _plan(
-        tuple([guard_scalar(size) for size in (experts, top_k, hidden, width, out_features)]),
-        (x.dtype, out_dtype or x.dtype),
-        pairing,
-        inputs,
-        tape,
-        tuple([name for name in Operands._fields if tensors.get(name) is not None]),
-        x.device,
-        guard_scalar(tensors["up"].stride(2) != 1),
-        tuple(options.items()),
-    )
-    # Gradients come from the PyTorch definition, which reads counts on the host.
-    operator = _eager_operator if needs_gradients(*operands) else MOE
-    if x.dim() == 2:
-        return operator(*operands, plan)
-    for position in map(Operands._fields.index, ("x", "ids", "weights")):
-        if (tensor := operands[position]) is not None:
-            operands[position] = tensor.reshape(-1, tensor.shape[-1])
-    return operator(*operands, plan).reshape(*x.shape[:-1], out_features)
+    if transposed:
+        gate, up, down = None if gate is None else gate.mT, up.mT, down.mT
+    per_token = [x, expert_ids, expert_weights]
+    if x.dim() != 2:
+        per_token = [None if t is None else t.reshape(-1, t.shape[-1]) for t in per_token]
+    rows, ids, weights = per_token
+    operands = (rows, ids, up, down, weights, gate, *biases, scalars)
+    out = (_untraced_operator if needs_gradients(*operands) else MOE)(*operands, plan)
+    return out if x.dim() == 2 else out.reshape(*x.shape[:-1], out.shape[-1])

@@ -5,7 +5,7 @@ be a new lambda on each call. Its tape does, takes microseconds to make, and Dyn
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,42 +13,29 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 NOT_ELEMENTWISE = "activation must be elementwise arithmetic, but it"
 
-
-class Reference(NamedTuple):
-    """The value at `position` among the inputs and results, or among the scalars."""
-
-    kind: str
-    position: int
-
-
-class Call(NamedTuple):
-    function: Callable[..., Any] | str  # a string names a method
-    args: tuple[Any, ...]
-    kwargs: tuple[tuple[str, Any], ...]
+# Plain tuples, which every Dynamo can pass as constants. Among a call's arguments, a tuple is a
+# reference: ("value", n) to an input or a result, or ("scalar", n). A string names a method.
+Reference = tuple[str, int]
+Call = tuple[Callable[..., Any] | str, tuple[Any, ...], tuple[tuple[str, Any], ...]]
+Tape = tuple[tuple[Call, ...], Reference]
 
 
-class Tape(NamedTuple):
-    calls: tuple[Call, ...]
-    result: Reference
-    inputs: int
-    scalars: int
+def replay(tape: Tape, inputs: int, *tensors: Tensor) -> Tensor:
+    """`tensors` are the inputs, then the scalars."""
+    calls, returned = tape
+    known = {"value": list(tensors[:inputs]), "scalar": list(tensors[inputs:])}
 
-    def replay(self, *tensors: Tensor) -> Tensor:
-        known = {"value": list(tensors[: self.inputs]), "scalar": list(tensors[self.inputs :])}
+    def fetch(item: Any) -> Any:
+        return known[item[0]][item[1]] if isinstance(item, tuple) else item
 
-        def fetch(item: Any) -> Any:
-            return known[item.kind][item.position] if isinstance(item, Reference) else item
-
-        for function, args, kwargs in self.calls:
-            given = [fetch(arg) for arg in args]
-            if isinstance(function, str):
-                function = getattr(given.pop(0), function)
-            assert callable(function)
-            result = function(*given, **{key: fetch(item) for key, item in kwargs})
-            if not isinstance(result, Tensor):
-                raise ValueError(f"{NOT_ELEMENTWISE} calls `{function.__name__}`")
-            known["value"].append(result)
-        return fetch(self.result)
+    for callee, args, kwargs in calls:
+        given = [fetch(arg) for arg in args]
+        function = getattr(given.pop(0), callee) if isinstance(callee, str) else callee
+        result = function(*given, **{key: fetch(item) for key, item in kwargs})
+        if not isinstance(result, Tensor):
+            raise ValueError(f"{NOT_ELEMENTWISE} calls `{function.__name__}`")
+        known["value"].append(result)
+    return fetch(returned)
 
 
 class _Recorder:
@@ -59,7 +46,7 @@ class _Recorder:
 
     def freeze(self, item: Any) -> Any:
         if isinstance(item, _Value):
-            return Reference("value", item.position)
+            return ("value", item.position)
         if isinstance(item, Tensor):
             if item.numel() != 1:
                 raise ValueError(
@@ -67,14 +54,14 @@ class _Recorder:
                     f"got one of shape {tuple(item.shape)}"
                 )
             self.scalars.append(item)
-            return Reference("scalar", len(self.scalars) - 1)
+            return ("scalar", len(self.scalars) - 1)
         if isinstance(item, list | tuple):
             raise ValueError(f"{NOT_ELEMENTWISE} makes a call with a list")
         return guard_scalar(item) if type(item) in (int, float) else item
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Value":
         keywords = tuple([(key, self.freeze(value)) for key, value in kwargs.items()])
-        self.calls.append(Call(function, tuple([self.freeze(arg) for arg in args]), keywords))
+        self.calls.append((function, tuple([self.freeze(arg) for arg in args]), keywords))
         return _Value(self, self.inputs + len(self.calls) - 1)
 
 
@@ -126,5 +113,4 @@ def record(function: Callable[..., Any], inputs: int) -> tuple[Tape, list[Tensor
         raise TypeError(
             f"activation must return a tensor made from its arguments, got {type(result).__name__}"
         )
-    tape = Tape(tuple(recorder.calls), recorder.freeze(result), inputs, len(recorder.scalars))
-    return tape, recorder.scalars
+    return (tuple(recorder.calls), recorder.freeze(result)), recorder.scalars
