@@ -26,7 +26,7 @@ class Traits(NamedTuple):
 
 TRAITS = {
     Schedule.SLOT: Traits(start_us=2.0, tile_rows=1, bandwidth=0.93, arithmetic=0.02),
-    Schedule.THIN: Traits(start_us=9.0, tile_rows=16, bandwidth=0.93, arithmetic=0.16),
+    Schedule.THIN: Traits(start_us=9.0, tile_rows=16, bandwidth=0.93, arithmetic=0.19),
     Schedule.WIDE: Traits(start_us=12.0, tile_rows=128, bandwidth=0.90, arithmetic=0.65),
 }
 

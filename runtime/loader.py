@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy
 import triton
 from triton.runtime.cache import get_cache_manager
 
@@ -19,9 +20,12 @@ class LoadedKernel(NamedTuple):
     entry: Any  # compiled or interpreted; either launches as entry[grid](*arguments)
 
     def launch(self, values: dict[str, Any], stream: int | None) -> None:
+        """The interpreter has no stream."""
         grid, arguments = self.bind(**values)
         if stream is None:
-            self.entry[grid](*arguments)
+            # A GPU overflows, and computes on the unused lanes of a tile, without a warning.
+            with numpy.errstate(all="ignore"):
+                self.entry[grid](*arguments)
         else:
             self.entry[grid](*arguments, stream=stream)
 

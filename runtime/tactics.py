@@ -1,6 +1,5 @@
 """Default tiles, from the shape of the work and the size of the GPU."""
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -56,7 +55,8 @@ def _slot_tiles(up: Problem, down: Problem, top_k: int, gpu: Device) -> tuple[Ti
     lanes = power_of_two(top_k)
     first = Tile(2 // up.inputs, 1024, warps=4, stages=8)
     columns = min(65536 / (lanes * down.depth), down.columns / gpu.processors)
-    second = Tile(_power_of_two_within(columns, 8), max(16, 2048 // lanes), warps=8, stages=8)
+    depth = max(16, 2048 // lanes)
+    second = Tile(_power_of_two_within(columns, 4), depth, 4 if depth <= 256 else 8, stages=8)
     if up.transposed:
         first = Tile(16, 128, warps=4, stages=4)
     if down.transposed:
@@ -96,29 +96,29 @@ def fit(tile: Tile, problem: Problem, rows: int, gpu: Device) -> Tile:
 
 def _thin_tiles(up: Problem, down: Problem, rows_per_expert: float) -> tuple[int, Tile, Tile]:
     # Room above the mean keeps most experts to one tile, and so to one read of their weights.
-    rows = min(64, max(MIN_TILE_ROWS, power_of_two(math.ceil(1.5 * rows_per_expert))))
-
-    def tile(problem: Problem) -> Tile:
-        if problem.depth <= 1024:  # a short loop needs more programs in flight to hide its start
-            return Tile(128, 64, warps=4, stages=3, tma=rows == 64)
-        if rows == 64 or (problem.transposed and problem is up):
-            return Tile(128, 64, warps=4, stages=4, tma=rows == 64)
-        return Tile(64, 128, warps=4, stages=4)
-
-    return rows, tile(up), tile(down)
+    rows = MIN_TILE_ROWS if rows_per_expert <= 2 else 32 if rows_per_expert <= 20 else 64
+    deep, short = Tile(64, 128, warps=4, stages=4), Tile(128, 64, warps=4, stages=3)
+    if rows == 64:
+        return rows, Tile(128, 128, warps=4, stages=3, tma=True), replace(short, tma=True)
+    first = replace(short, stages=4) if up.transposed else deep
+    # A short loop needs more programs in flight to hide its start.
+    return rows, first, short if down.depth <= 256 else deep
 
 
-def _wide_tiles(down: Problem, regime: Regime, gpu: Device) -> tuple[int, Tile, Tile]:
-    if gpu.arch // 10 != 9:  # only Hopper's accumulators fit the larger tile in registers
-        tile = Tile(128, 64, 8, 3, tma=True)
-        return 128, tile, tile
-    tile = Tile(256, 64, 8, 4, tail=32, tma=True)
-    rows_suit_tma = all(
-        size * down.itemsize % ALIGNMENT == 0 for size in (down.columns, down.depth)
-    )
-    if down.tma and rows_suit_tma and regime.finalize is Finalize.SEPARATE:
-        return 128, tile, replace(tile, tail=0, persistent=gpu.processors)
-    return 128, tile, tile
+def _wide_tiles(
+    down: Problem, rows_per_expert: float, regime: Regime, gpu: Device
+) -> tuple[int, Tile, Tile]:
+    rows = 128
+    if gpu.arch // 10 != 9:  # only Hopper's instructions leave registers for the larger tile
+        tile = Tile(128, 64, warps=8, stages=3, tma=True)
+        return rows, tile, tile
+    tile = Tile(256, 64, warps=8, stages=4, tail=32, tma=True)
+    aligned = all(size * down.itemsize % ALIGNMENT == 0 for size in (down.columns, down.depth))
+    may_persist = down.tma and aligned and regime.finalize is Finalize.SEPARATE
+    # A persistent kernel overlaps its stores with its next loads, but has no tail form.
+    if may_persist and rows_per_expert > 1.5 * rows:
+        return rows, tile, replace(tile, tail=0, persistent=gpu.processors)
+    return rows, tile, tile
 
 
 def default_tactic(
@@ -131,7 +131,7 @@ def default_tactic(
     if regime.schedule is Schedule.THIN:
         rows, first, second = _thin_tiles(up, down, slots / spec.experts)
     else:
-        rows, first, second = _wide_tiles(down, regime, gpu)
+        rows, first, second = _wide_tiles(down, slots / spec.experts, regime, gpu)
     if up.itemsize == 4:
         rows = rows if tf32 else min(rows, 64)
         first = second = Tile(128 if tf32 else 64, 32, 8 if rows > 64 else 4, 3)

@@ -55,11 +55,20 @@ def test_random_shapes(seed):
 
 
 @pytest.mark.parametrize("schedule", ["thin", "wide"])
-@pytest.mark.parametrize("tokens", [20, 50, 140, 300])
+@pytest.mark.parametrize("tokens", [3, 20, 50, 140])
 def test_every_tile_height_with_skewed_routing(schedule, tokens):
     layer = Experts.random(tokens, 64, 32, 5, 3, torch.bfloat16)
     layer.ids[:, 0] = 4
     assert_close(layer.run(schedule=schedule), layer.expected())
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("hidden", [24, 136])
+def test_the_persistent_down_projection(hidden, transposed, launched):
+    layer = Experts.random(230, hidden, 72, 2, 2, torch.bfloat16, biases=True)
+    layer.ids[:25, 0] = 1
+    assert_close(layer.run(transposed=transposed, schedule="wide"), layer.expected())
+    assert launched == kernels_of("wide")
 
 
 @pytest.mark.parametrize("precount", [False, True])
