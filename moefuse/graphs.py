@@ -1,5 +1,6 @@
 """Fusing a graph that the user has already captured."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,22 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule
 
-from moefuse import torch_internals
 from moefuse.ir.options import Options
 from moefuse.passes.fusion import fuse_layers
 from moefuse.report import Report
+from moefuse.torch_internals import (
+    decompositions,
+    example_like,
+    outside_any_trace,
+    tree_map,
+)
+
+
+def _free_sizes(value: Any, traced: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return Dim.AUTO if isinstance(traced, torch.SymInt) else None
+    shape = traced.shape if isinstance(traced, torch.Tensor) else [None] * value.dim()
+    return {dim: Dim.AUTO for dim, size in enumerate(shape) if type(size) is not int}
 
 
 def _export(graph: GraphModule, inputs: Sequence[Any] | None) -> ExportedProgram:
@@ -23,15 +36,12 @@ def _export(graph: GraphModule, inputs: Sequence[Any] | None) -> ExportedProgram
                 "example_inputs must be given, because this GraphModule does not record the "
                 "shapes of its inputs; got None"
             )
-        inputs = [torch_internals.example_like(value) for value in recorded]
-    sizes = torch.export.ShapesCollection()
-    for value, traced in zip(torch_internals.tree_leaves(inputs), recorded, strict=False):
-        if isinstance(value, torch.Tensor):
-            shape = [None] * value.dim() if traced is None else traced.shape
-            sizes[value] = {
-                dim: Dim.AUTO for dim, size in enumerate(shape) if type(size) is not int
-            }
-    return torch.export.export(graph, tuple(inputs), dynamic_shapes=sizes)  # type: ignore[arg-type]
+        inputs = recorded
+    traced = iter(recorded)
+    sizes = tree_map(lambda value: _free_sizes(value, next(traced, None)), tuple(inputs))
+    # Dynamo's own modules are lazy, and hide their signature until they have run.
+    plain = GraphModule(graph, copy.deepcopy(graph.graph))
+    return torch.export.export(plain, tree_map(example_like, tuple(inputs)), dynamic_shapes=sizes)
 
 
 def fuse(
@@ -52,9 +62,9 @@ def fuse(
         )
     if not isinstance(example_inputs, tuple | list | None):
         raise TypeError(f"example_inputs must be a tuple, got {type(example_inputs).__name__}")
-    with torch.no_grad():
+    with outside_any_trace():
         program = graph if isinstance(graph, ExportedProgram) else _export(graph, example_inputs)
-        module = program.run_decompositions(dict(torch_internals.decompositions())).module()
+        module = program.run_decompositions(dict(decompositions())).module()
     findings = []
     for part in module.modules():
         if isinstance(part, GraphModule):

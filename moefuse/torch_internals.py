@@ -14,9 +14,10 @@ from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import register_backend
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._guards import TracingContext, tracing
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, fake_tensor_tls
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
@@ -38,8 +39,8 @@ def operator_name(node: Node) -> str:
     return node.target._schema.name if is_operator else ""  # type: ignore[union-attr]
 
 
-def fake_mode_of(values: Any) -> contextlib.AbstractContextManager[Any]:
-    return detect_fake_mode(values) or contextlib.nullcontext()
+def fake_mode_of(value: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return value.fake_mode if isinstance(value, FakeTensor) else contextlib.nullcontext()
 
 
 class _Decompositions(dict[Any, Callable[..., Any]]):
@@ -133,10 +134,27 @@ def name_backend(name: str, backend: Callable[..., Any]) -> None:
         register_backend(backend, name)
 
 
+def break_graph_at(operator: Any, operand: Tensor) -> None:
+    """From a shape function: make Dynamo run this call eagerly."""
+    if isinstance(operand, FakeTensor):
+        raise DataDependentOutputException(operator)
+
+
 def outputs_need_gradients(dynamo_graph: GraphModule) -> bool:
     outputs = dynamo_graph.graph.output_node().all_input_nodes
     values = tree_leaves([node.meta.get("example_value") for node in outputs])
     return any(isinstance(value, Tensor) and value.grad_fn is not None for value in values)
+
+
+@contextlib.contextmanager
+def _meta_constants_allowed() -> Iterator[None]:
+    """While tracing, `torch.tensor(0.0, device="meta")` gives a real tensor and not a fake one."""
+    before = fake_tensor_tls.allow_non_fake_inputs_override
+    fake_tensor_tls.allow_non_fake_inputs_override = True
+    try:
+        yield
+    finally:
+        fake_tensor_tls.allow_non_fake_inputs_override = before
 
 
 def observe_graphs(
@@ -167,7 +185,7 @@ def observe_graphs(
 
     limits = {"recompile_limit": 4096, "accumulated_recompile_limit": 4096}
     try:
-        with torch._dynamo.config.patch(limits):
+        with torch._dynamo.config.patch(limits), _meta_constants_allowed():
             torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
     finally:
         # These entries would count towards the recompile limit of a later, real compile.
@@ -176,14 +194,14 @@ def observe_graphs(
 
 
 @contextlib.contextmanager
-def _outside_any_trace() -> Iterator[None]:
+def outside_any_trace() -> Iterator[None]:
     with tracing(None), _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
 def trace_to_aten(function: Callable[..., Tensor], shapes: Sequence[tuple[int, ...]]) -> Graph:
     """The functional graph of `function` on fp32 tensors of these shapes."""
-    with _outside_any_trace():
+    with outside_any_trace():
         inputs = [torch.empty(shape, dtype=torch.float32, device="meta") for shape in shapes]
         functional = torch.func.functionalize(lambda *given: function(*map(torch.clone, given)))
         plain = make_fx(functional)(*inputs)
@@ -191,8 +209,8 @@ def trace_to_aten(function: Callable[..., Tensor], shapes: Sequence[tuple[int, .
 
 
 def example_like(recorded: Any) -> Any:
-    """The number that was traced, or an uninitialised tensor of the traced sizes."""
-    if not isinstance(recorded, Tensor):
+    """A real value for a traced one. A fake tensor gives an uninitialised one of its sizes."""
+    if not isinstance(recorded, FakeTensor):
         return recorded.node.hint if isinstance(recorded, torch.SymInt) else recorded
     sizes = [example_like(size) for size in recorded.shape]
     return torch.empty(sizes, dtype=recorded.dtype, device=recorded.device)

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from moefuse.ir.formula import Formula
 from moefuse.passes.arithmetic import constant_in, elementwise, formula_of, inputs_of, number
-from moefuse.passes.nodes import Refusal, input_of, is_reshape, shape_of
+from moefuse.passes.nodes import Refusal, count, is_reshape, shape_of
 from moefuse.passes.terms import Symbol, Term
 from moefuse.torch_internals import operator_name, trace_to_aten
 
@@ -28,7 +28,7 @@ def lift(function: Callable[..., Tensor], names: tuple[str, ...], scalars: int) 
         if node not in terms:
             if operator_name(node) == "aten::copy":  # what an in-place operator leaves behind
                 terms[node] = read(node.args[1])
-            elif is_reshape(node) and shape_of(node) == shape_of(input_of(node)):
+            elif is_reshape(node) and (shape_of(node) == _SHAPE or count(shape_of(node)) == 1):
                 terms[node] = read(node.args[0])
             else:
                 terms[node] = constant_in(node) or elementwise(node, read)

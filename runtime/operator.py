@@ -16,6 +16,7 @@ from moefuse.ir.spec import Operands
 from moefuse.runtime.executor import Executor
 from moefuse.runtime.loader import interpreting
 from moefuse.runtime.operands import check_operands
+from moefuse.torch_internals import break_graph_at
 
 GRADIENTS_NEEDED = (
     "gradients are needed, and moefuse fuses inference only: call the model under "
@@ -51,7 +52,7 @@ def _run(*arguments: Any) -> Tensor:
 def _infer_result(*arguments: Any) -> Tensor:
     *tensors, plan = arguments
     if needs_gradients(*tensors):
-        raise RuntimeError(f"cannot trace a fused layer: {GRADIENTS_NEEDED}")
+        break_graph_at(MOE, tensors[0])  # the definition reads counts on the host
     x, spec = tensors[0], executor_for(plan).plan.spec
     return x.new_empty(x.shape[0], spec.out_features, dtype=spec.out_dtype)
 

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -100,11 +101,24 @@ def test_large_preactivations(name, schedule):
 
 
 @pytest.mark.parametrize(
-    "function", [torch.relu, functional.silu, functional.gelu, torch.nn.GELU()]
+    "function",
+    [
+        torch.relu,
+        functional.silu,
+        functional.gelu,
+        torch.nn.GELU(),
+        functools.partial(torch.clamp, max=1),
+    ],
 )
 def test_a_function_of_one_argument_applies_to_the_gate(function):
     layer = Experts.random(3)
     assert_close(layer.run(activation=function), layer.expected(lambda g, u: function(g) * u))
+
+
+def test_a_module_with_a_learned_slope():
+    layer, prelu = Experts.random(3), torch.nn.PReLU(init=0.3, device=DEVICE)
+    expected = layer.expected(lambda gate, up: functional.leaky_relu(gate, 0.3) * up)
+    assert_close(layer.run(activation=prelu), expected)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

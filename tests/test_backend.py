@@ -123,10 +123,21 @@ def test_fuse_gives_a_runnable_copy_that_shares_weights(source, launched):
     assert launched.layers == 1
 
     with torch.enable_grad(), pytest.warns(UserWarning, match="no_grad"):
+        runners = (block, module, torch.compile(module, backend="aot_eager"))
         other.requires_grad_()
-        assert_close(
-            *(torch.autograd.grad(f(other).square().sum(), other)[0] for f in (module, block))
-        )
+        expected, *actual = (torch.autograd.grad(f(other).square().sum(), other) for f in runners)
+    for (gradient,) in actual:
+        assert_close(gradient, *expected)
+
+
+def test_fuse_takes_a_dynamic_graph_from_dynamo(launched):
+    block = tiny_model("mixtral", layers=1).model.layers[0].mlp
+    compiled = torch.compile(block, backend=moefuse.fuse, dynamic=True)
+    for stance, tokens in (("default", 5), ("fail_on_recompile", 9)):
+        x = torch.randn(1, tokens, 32, device=DEVICE)
+        with torch.compiler.set_stance(stance):
+            assert_close(compiled(x), block(x))
+    assert launched.layers == 2
 
 
 def test_fuse_names_what_is_wrong_with_its_arguments():

@@ -1,6 +1,7 @@
 """`explain`, `dump`, and the commands."""
 
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from moefuse.cli.main import main
 from moefuse.cli.timing import Ceilings
 from moefuse.cli.workload import Workload
 from moefuse.ir.plan import Plan
+from moefuse.runtime import operator
 from tests.support import DEVICE, tiny_model
 
 
@@ -32,6 +34,11 @@ def test_explain_lists_each_layer_with_its_plan():
     assert [regime.schedule for regime in report.fused[0].plan.regimes] == ["thin"]
     assert "2 fused, 0 skipped" in str(report)
     assert "minimum(gate, 7.0)" in str(report)
+
+
+def test_explain_needs_no_weights():
+    report = moefuse.explain(tiny_model("gpt_oss").to("meta"), tokens().to("meta"))
+    assert len(report.fused) == 2
 
 
 def test_explain_says_that_gradients_stop_fusion():
@@ -151,3 +158,11 @@ def test_the_benchmark_s_floor_and_skew(tmp_path):
     assert workload.floor(one_token, Ceilings(1e9, 1)) == 2 * (2 * expert + router)
     counts = workload.samples(500, 1)[0].routed[1].flatten().bincount()
     assert counts.max() > 3 * counts.min()
+
+
+def test_the_example(capsys, monkeypatch):
+    monkeypatch.setattr(operator, "interpreting", lambda: False)
+    runpy.run_path(
+        str(Path(__file__).parents[1] / "examples/own_activation.py"), run_name="__main__"
+    )
+    assert "1 fused, 0 skipped" in capsys.readouterr().out

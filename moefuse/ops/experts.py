@@ -9,10 +9,7 @@ from moefuse.ir.spec import Operands
 from moefuse.ops.activations import Activation
 from moefuse.ops.arguments import split_gate_and_up
 from moefuse.ops.planning import Settings, plan_call
-from moefuse.runtime.operator import MOE, needs_gradients
-
-# Gradients come from the PyTorch definition, which reads counts on the host and cannot be traced.
-_untraced_operator = torch.compiler.disable(lambda *arguments: MOE(*arguments))
+from moefuse.runtime.operator import MOE
 
 
 def moe(
@@ -57,6 +54,5 @@ def moe(
     if x.dim() != 2:
         per_token = [None if t is None else t.reshape(-1, t.shape[-1]) for t in per_token]
     rows, ids, weights = per_token
-    operands = (rows, ids, up, down, weights, gate, *biases, scalars)
-    out = (_untraced_operator if needs_gradients(*operands) else MOE)(*operands, plan)
+    out = MOE(rows, ids, up, down, weights, gate, *biases, scalars, plan)
     return out if x.dim() == 2 else out.reshape(*x.shape[:-1], out.shape[-1])
