@@ -46,17 +46,22 @@ TEMPLATES = {
 }
 
 
+def _tile_of(value: str) -> str:
+    return f"tl.full(up.shape, {value}, tl.float32)"
+
+
 def _operand(operand: Operand, step: Step) -> str:
     if isinstance(operand, str):
         return operand
     literal = repr(operand) if math.isfinite(operand) else f'float("{operand}")'
     # Triton would type a bare literal as fp64 where it is outside fp32's normal range.
     ordinary = operand == 0 or 1e-37 < abs(operand) < 1e38
-    return literal if ordinary and step.operator != "pow" else f"tl.full([], {literal}, tl.float32)"
+    meets_a_tensor = step.operator != "pow" and any(isinstance(each, str) for each in step.operands)
+    return literal if ordinary and meets_a_tensor else _tile_of(literal)
 
 
 def print_activation(formula: Formula) -> str:
-    lines = [f"scalar{index} = tl.load(scalars + {index})" for index in range(formula.scalars)]
+    lines = [f"scalar{n} = {_tile_of(f'tl.load(scalars + {n})')}" for n in range(formula.scalars)]
     for step in formula.steps:
         operands = (_operand(operand, step) for operand in step.operands)
         lines.append(f"{step.name} = {TEMPLATES[step.operator].format(*operands)}")

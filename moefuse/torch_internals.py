@@ -146,6 +146,13 @@ def outputs_need_gradients(dynamo_graph: GraphModule) -> bool:
     return any(isinstance(value, Tensor) and value.grad_fn is not None for value in values)
 
 
+def _without_gradients(dynamo_graph: GraphModule) -> GraphModule:
+    graph = copy.deepcopy(dynamo_graph.graph)
+    for node in graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+        node.args = (False,)
+    return GraphModule(dynamo_graph, graph)
+
+
 @contextlib.contextmanager
 def _meta_constants_allowed() -> Iterator[None]:
     """While tracing, `torch.tensor(0.0, device="meta")` gives a real tensor and not a fake one."""
@@ -174,11 +181,7 @@ def observe_graphs(
             observe(aten_graph, training)
             return make_boxed_func(aten_graph)
 
-        # No backward is traced: not every one can be.
-        forward = GraphModule(graph, copy.deepcopy(graph.graph)) if training else graph
-        for node in forward.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
-            node.args = (False,) if training else node.args
-        forward.recompile()
+        forward = _without_gradients(graph) if training else graph  # not every backward traces
         with torch.set_grad_enabled(torch.is_grad_enabled() and not training):
             aot_autograd(fw_compiler=compiler, decompositions=decompositions())(forward, inputs)
         return graph

@@ -234,8 +234,9 @@ def match_region(region: Region) -> Match:
     for product in (each.product for each in (down, *projections)):
         if product.expert is not EXPERT or value_of(product.stack).dtype != dtype:
             raise Refusal("the projections differ in their expert ids or in their dtype")
-    if any(len(each.product.columns) != width for each in projections):
-        raise Refusal("the activation broadcasts a projection: gate and up must be equally wide")
+    widths = [len(each.product.columns) for each in (down, *projections)]
+    if widths != [out_features] + [width] * len(projections):
+        raise Refusal("one column of a projection is broadcast: each must be used at full width")
     x = _token_rows(projections, top_k, dtype)
     if not _has_rows(x.node, tokens, x.width):
         raise Refusal("the input has not one row for each token", x.node)
@@ -246,6 +247,7 @@ def match_region(region: Region) -> Match:
     views |= {"down": down.stack_view, "down_bias": down.bias_view}
     views |= {"x": View(x.node, (-1, x.width), False, x.columns), "ids": View(ids, (-1, top_k))}
     views["weights"] = View(weights, (-1, top_k)) if weights else None
+    operands: Operands[View] = Operands(**views)  # type: ignore[arg-type]
     names = dict(zip(inputs, ("gate", "up")[-len(inputs) :], strict=True))
     result = _final_cast(region.total)
     spec = MoeSpec(
@@ -259,11 +261,9 @@ def match_region(region: Region) -> Match:
         pairing=pairing,
         activation=formula_of(activation, names, scalars),
         weighted=weights is not None,
-        biases=tuple(
-            name for name in Operands._fields if name.endswith("_bias") and views.get(name)
-        ),
+        biases=tuple(name for name in operands.present() if name.endswith("_bias")),
         ids_below=_id_rule(summand(IdCase(-math.inf, -1)), in_range, summand_of(0)),
         ids_above=_id_rule(summand(IdCase(experts, math.inf)), in_range, summand_of(experts - 1)),
     )
     numbers = [_beneath_wide_casts(scalar.node) for scalar in scalars]
-    return Match(spec, Operands(**views), numbers, result)  # type: ignore[arg-type]
+    return Match(spec, operands, numbers, result)

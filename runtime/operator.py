@@ -38,6 +38,7 @@ def executor_for(plan: str) -> Executor:
     return Executor(Plan.from_json(plan))
 
 
+@torch.compiler.disable  # after a graph break, Dynamo would otherwise trace the launcher
 def _run(*arguments: Any) -> Tensor:
     *tensors, plan = arguments
     operands, executor = Operands(*tensors), executor_for(plan)

@@ -44,6 +44,8 @@ FORMULAS = {
     "library": lambda g, u: functional.mish(g) + functional.elu(u) * functional.hardswish(g),
     "leaky": lambda g, u: functional.leaky_relu(g, 0.2) * functional.softplus(u),
     "infinite bounds": lambda g, u: g.clamp(-math.inf, math.inf) * u,
+    "constants": lambda g, u: g * torch.full_like(u, 0.25).half().float().exp() + u * u.new_ones(1),
+    "scalar mask": lambda g, u: torch.where((g > 0) & (torch.full_like(u, 2.0) > 1), g, u),
     "only the gate": lambda g, u: g * g,
     "in place": in_place,
 }

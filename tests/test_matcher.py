@@ -174,6 +174,7 @@ LOOK_ALIKES = {
     ),
     "mask on a valid id": (grouped, "after", lambda r, c: r * (c < 5)[:, None], "expert's bias"),
     "maximum for sum": (grouped, "total", lambda r, t, k: r.view(t, k, -1).amax(1), "no sum"),
+    "one column": (batched, "after", lambda r, _: r[:, :1].expand(-1, 32), "broadcast"),
     "tokens tiled": (batched, "repeat", lambda x, k: x.repeat(k, 1), "own token's row"),
     "another down expert": (batched, "down_row", lambda chosen: 5 - chosen, "expert"),
     "half a clamp": (batched, "down_row", lambda chosen: chosen.clamp(min=0), "out of range"),

@@ -81,7 +81,6 @@ def tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        base, exponent = tl.broadcast(base, exponent)
         size = tl.exp(exponent.to(tl.float64) * tl.log(tl.abs(base).to(tl.float64))).to(tl.float32)
         odd = tl.floor(exponent / 2) * 2 != exponent
         whole = tl.floor(exponent) == exponent

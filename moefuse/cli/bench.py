@@ -133,6 +133,8 @@ def _row(cell: dict[str, Any], times: dict[str, float]) -> list[str]:
 def bench(subjects: Sequence[str], sizes: Sequence[int], routing: str, path: Path | None) -> None:
     if not torch.cuda.is_available():
         raise ValueError("timings need a CUDA device, and torch sees none")
+    if path and not path.parent.is_dir():
+        raise ValueError(f"--json must be in a folder that exists, got {str(path)!r}")
     for subject in subjects:
         Workload(subject, routing, copies=0)  # a bad name fails here, ahead of the compiling
     print("Compiling ...", file=sys.stderr, flush=True)
