@@ -22,6 +22,7 @@ from moefuse.cli.timing import capture, race
 from moefuse.ir.definition import moe_definition
 from moefuse.ir.device import Device, describe
 from moefuse.ir.formula import Formula, Step
+from moefuse.ir.layout import Layouts
 from moefuse.ir.options import Options
 from moefuse.ir.plan import Plan, Schedule
 from moefuse.ir.spec import MoeSpec, Operands, Pairing
@@ -76,8 +77,12 @@ def inputs_for(shape: Shape, tokens: int, device: str) -> dict[str, Tensor]:
     return {"x": x, "ids": ids, "weights": weights}
 
 
+def layouts_for(shape: Shape) -> Layouts:
+    return layouts_of(inputs_for(shape, 1, "meta") | weights_for(shape, "meta"))
+
+
 def variations(plan: Plan, shape: Shape, tokens: int) -> Iterator[tuple[str, Tactic]]:
-    layouts = layouts_of(inputs_for(shape, tokens, "meta") | weights_for(shape, "meta"))
+    layouts = layouts_for(shape)
     regime, gpu = plan.regime(tokens), plan.device
     default = default_tactic(plan.spec, layouts, regime, gpu, tokens, tf32=False)
     yield "default", default
@@ -123,7 +128,7 @@ def compile_all(cells: list[tuple[str, int]], gpu: Device) -> None:
     kernels = set()
     for name, tokens in cells:
         shape = SHAPES[name]
-        layouts = layouts_of(inputs_for(shape, tokens, "meta") | weights_for(shape, "meta"))
+        layouts = layouts_for(shape)
         for plan, _, tactic in candidates(shape, tokens, gpu):
             kernels.update(choose_kernels(plan, layouts, gpu, tokens, tactic))
     print(f"compiling {len(kernels)} kernels", flush=True)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.fx import GraphModule, Node
 
@@ -20,41 +20,32 @@ from moefuse.runtime.operands import layouts_of
 from moefuse.runtime.operator import GRADIENTS_NEEDED
 
 
-class _Capture(NamedTuple):
-    before: str
-    after: str
-    findings: list[Finding]
-
-
-def _capture(
+def _inspect(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     options: Mapping[str, Any] | None,
-) -> list[_Capture]:
+    show: Callable[[str, GraphModule], None] = lambda stage, module: None,
+) -> Report:
+    """`show` sees each graph at the stages "before" and "after"."""
     if not callable(function):
         raise TypeError(
             f"model_or_fn must be a module or a function, got {type(function).__name__}"
         )
     ours, _ = split_options(options or {})
-    captures = []
+    findings: list[Finding] = []
 
     def observe(module: GraphModule, needs_gradients: bool) -> None:
-        before, findings = module.print_readable(print_output=False), []
+        show("before", module)
         for graph in (part.graph for part in module.modules() if isinstance(part, GraphModule)):
-            findings += (
-                skip_layers(graph, GRADIENTS_NEEDED)
-                if needs_gradients
-                else fuse_layers(graph, ours)
-            )
-        captures.append(_Capture(before, module.print_readable(print_output=False), findings))
+            if needs_gradients:
+                findings.extend(skip_layers(graph, GRADIENTS_NEEDED))
+            else:
+                findings.extend(fuse_layers(graph, ours))
+        show("after", module)
 
     torch_internals.observe_graphs(function, args, kwargs, observe)
-    return captures
-
-
-def _report(captures: list[_Capture]) -> Report:
-    return Report.of([finding for capture in captures for finding in capture.findings])
+    return Report.of(findings)
 
 
 def explain(
@@ -68,7 +59,7 @@ def explain(
 
     `options` are those of `torch.compile`. The model and its inputs may be on the meta device.
     """
-    return _report(_capture(model_or_fn, args, kwargs, options))
+    return _inspect(model_or_fn, args, kwargs, options)
 
 
 def _write(path: Path, text: str) -> Path:
@@ -106,12 +97,16 @@ def dump(
     root = Path(directory).expanduser()
     if root.exists() and (not root.is_dir() or any(root.iterdir())):
         raise FileExistsError(f"directory must be new or empty, got {str(root)!r}, which is not")
-    captures = _capture(model_or_fn, args, kwargs or {}, options)
-    report = _report(captures)
+    listings: dict[str, list[str]] = {"before": [], "after": []}
+
+    def show(stage: str, module: GraphModule) -> None:
+        listings[stage].append(module.print_readable(print_output=False))
+
+    report = _inspect(model_or_fn, args, kwargs or {}, options, show)
     _write(root / "report.txt", str(report))
-    for number, capture in enumerate(captures):
-        _write(root / f"graph_{number}" / "before.txt", capture.before)
-        _write(root / f"graph_{number}" / "after.txt", capture.after)
+    for stage, texts in listings.items():
+        for number, text in enumerate(texts):
+            _write(root / f"graph_{number}" / f"{stage}.txt", text)
     for number, plan in enumerate(report.plans):
         call = next(finding.node for finding in report.fused if finding.plan == plan)
         assert call is not None

@@ -11,7 +11,8 @@ from moefuse.passes.nodes import CAST, Refusal, input_of, is_reshape, is_tensor,
 from moefuse.passes.regions import ExpertGemm
 from moefuse.torch_internals import operator_name
 
-EXACT_FOR_IDS = (torch.int64, torch.int32, torch.float32)
+INDEX_DTYPES = (torch.int64, torch.int32)
+EXACT_FOR_IDS = (*INDEX_DTYPES, torch.float32)
 
 
 def is_sort(node: Node) -> bool:
@@ -59,13 +60,13 @@ def _lineage(ids: Node, experts: int) -> Iterator[Node]:
             if bound > 0 if name == "aten::clamp_min" else bound < experts - 1:
                 return
         elif name == CAST:
-            from_integers = value_of(input_of(ids)).dtype in (torch.int64, torch.int32)
+            from_integers = value_of(input_of(ids)).dtype in INDEX_DTYPES
             if not from_integers or value_of(ids).dtype not in EXACT_FOR_IDS:
                 return
         elif ids.target is operator.getitem and ids.args[1] == 0 and is_sort(input_of(ids)):
             yield (ids := input_of(ids))
-        elif name == "aten::index" and _by_sorted_order(ids):
-            yield _by_sorted_order(ids) or ids
+        elif name == "aten::index" and (sort := _by_sorted_order(ids)):
+            yield sort
         elif not is_reshape(ids):
             return
         ids = input_of(ids)

@@ -26,8 +26,8 @@ from moefuse.passes.nodes import (
     shape_of,
     value_of,
 )
-from moefuse.passes.plumbing import EXACT_FOR_IDS, counted_ids, is_sort, is_sorted
-from moefuse.passes.regions import ExpertGemm, Region, expert_gemm, row_indices
+from moefuse.passes.plumbing import EXACT_FOR_IDS, INDEX_DTYPES, counted_ids, is_sort, is_sorted
+from moefuse.passes.regions import GROUPED_FALLBACK, ExpertGemm, Region, expert_gemm, row_indices
 from moefuse.passes.terms import (
     EXPERT,
     SLOT,
@@ -203,10 +203,7 @@ class Reader:
         if name == "iota" and (node.kwargs["start"], node.kwargs["step"], lens.width) == (0, 1, 1):
             return lens.row if value_of(node).dtype in EXACT_FOR_IDS else None
         source = node.args[0] if node.args else None
-        if not is_tensor(source) or value_of(input_of(node)).dtype not in (
-            torch.int32,
-            torch.int64,
-        ):
+        if not is_tensor(source) or value_of(input_of(node)).dtype not in INDEX_DTYPES:
             return None
         if operator_name(node) == CAST and value_of(node).dtype in EXACT_FOR_IDS:
             return self.read(input_of(node), lens)
@@ -250,7 +247,7 @@ class Reader:
         else:
             expert = self.read(gemm.selector, Lens(lens.row))
         if self._is_past_end(expert):
-            zeroes_the_rest = operator_name(node) == "transformers::grouped_mm_fallback"
+            zeroes_the_rest = operator_name(node) == GROUPED_FALLBACK
             return Constant(0.0) if zeroes_the_rest else UNDEFINED
         goal = None if gemm.rows in self.region.inside else self.token
         vector = self.read(gemm.rows, Lens(lens.row, inputs, range(inputs), goal))

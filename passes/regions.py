@@ -18,7 +18,8 @@ from moefuse.passes.nodes import (
 )
 from moefuse.torch_internals import operator_name
 
-GROUPED_GEMMS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+GROUPED_FALLBACK = "transformers::grouped_mm_fallback"
+GROUPED_GEMMS = ("aten::_grouped_mm", GROUPED_FALLBACK)
 _MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", *GROUPED_GEMMS)
 # These read a node's metadata and not its values.
 METADATA_READERS = ("aten::sym_size", "aten::sym_numel", "aten::_assert_tensor_metadata")

@@ -101,8 +101,9 @@ def order(sort: Node, rank: Term) -> Term:
 
 
 def rank(sort: Node, position: Term) -> Term:
-    undone = isinstance(position, Order) and position.sort is sort
-    return position.rank if undone else Rank(sort, position)  # type: ignore[attr-defined]
+    if isinstance(position, Order) and position.sort is sort:
+        return position.rank
+    return Rank(sort, position)
 
 
 def apply(operator: str, *operands: Term | float) -> Term:

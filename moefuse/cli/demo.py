@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import moefuse
+from moefuse.cli.models import build_model
 from moefuse.cli.timing import capture, race
 from moefuse.report import table_text
 from moefuse.runtime.loader import interpreting
@@ -28,11 +29,8 @@ def _model(device: str) -> Any:
         num_key_value_heads=2,
         vocab_size=256,
         initializer_range=hidden**-0.5,  # so that the experts have a large part in the result
-        use_cache=False,
     )
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    return build_model(config, torch.bfloat16 if device == "cuda" else torch.float32, device)
 
 
 def _compile(model: Any, ids: torch.Tensor) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""transformers models and MoE blocks, built on the meta device from a config."""
+"""transformers models and MoE blocks, built from a config, on the meta device by default."""
 
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,9 @@ from torch.nn import Module
 from moefuse.cli.shapes import Shape
 
 
-def _build(config: Any, dtype: torch.dtype) -> Any:
+def build_model(config: Any, dtype: torch.dtype, device: str = "meta") -> Any:
     config.use_cache = False
-    with torch.device("meta"):
+    with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
@@ -22,7 +22,7 @@ def model_without_weights(name: str, dtype: torch.dtype) -> Any:
         raise ValueError(f"model must be a folder with a config.json, got {name!r}, which has none")
     source = path if path.exists() else name
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    return _build(config.get_text_config(), dtype)
+    return build_model(config.get_text_config(), dtype)
 
 
 def model_of_shape(shape: Shape) -> Any:
@@ -36,7 +36,7 @@ def model_of_shape(shape: Shape) -> Any:
         norm_topk_prob=True,
         num_hidden_layers=1,
     )
-    return _build(config, torch.bfloat16)
+    return build_model(config, torch.bfloat16)
 
 
 def first_moe_block(model: Module) -> Any:
