@@ -11,7 +11,7 @@ from moefuse.codegen.module import Entry, Kernel
 from moefuse.codegen.printer import call, print_activation, quoted, tuple_of
 from moefuse.ir.layout import PER_CALL_OPERANDS, Layouts
 from moefuse.ir.plan import Regime, Stage
-from moefuse.ir.spec import MoeSpec, Pairing
+from moefuse.ir.spec import MoeSpec, Pairing, Weighing
 from moefuse.ir.tactic import Tactic, Tile
 
 
@@ -86,6 +86,7 @@ class Layer:
 
     def projection(self, entry: Entry, side: Side) -> str:
         activates = side.stage is Stage.UP
+        weighs = activates and self.spec.weighing is not Weighing.OUTPUT
         return call(
             "Projection",
             stacks=tuple_of([self._weights(entry, side, name) for name in side.stacks]),
@@ -94,7 +95,13 @@ class Layer:
             pairing=quoted(side.pairing),
             activation="activation" if activates else "no_activation",
             scalars=self.tensor(entry, "scalars") if activates else None,
+            weighing=quoted(self.spec.weighing) if weighs else None,
+            weights=self.tensor(entry, "weights") if weighs else None,
         )
+
+    def output_weights(self, entry: Entry) -> str | None:
+        """The routing weights, unless the up projection has applied them."""
+        return self.tensor(entry, "weights") if self.spec.weighing is Weighing.OUTPUT else None
 
     def _weights(self, entry: Entry, side: Side, name: str) -> str:
         bias = self.layouts.get(f"{name}_bias")

@@ -41,7 +41,7 @@ def _slot_down(layer: Layer) -> Kernel:
     arguments = dict(
         mid=layer.tensor(entry, "mid"),
         routing=layer.routing(entry),
-        weights=layer.tensor(entry, "weights"),
+        weights=layer.output_weights(entry),
         projection=layer.projection(entry, side),
         out=layer.tensor(entry, "out"),
         block=side.block,
@@ -120,7 +120,7 @@ def _tiled_down(layer: Layer) -> Kernel:
             data=result,
             store="scatter_to_tokens",
             order=layer.tensor(entry, "order"),
-            weights=layer.tensor(entry, "weights"),
+            weights=layer.output_weights(entry),
             top_k=spec.top_k,
         )
     elif rows_by_tma:
@@ -169,8 +169,9 @@ def _combine(layer: Layer) -> Kernel:
     columns = layer.spec.out_features
     block = min(1024, power_of_two(columns))
     arguments: dict[str, object] = {
-        name: layer.tensor(entry, name) for name in ("parts", "places", "weights", "out")
+        name: layer.tensor(entry, name) for name in ("parts", "places", "out")
     }
+    arguments["weights"] = layer.output_weights(entry)
     arguments |= dict(top_k=layer.spec.top_k, columns=columns, block=block)
     grid = f"tokens * {math.ceil(columns / block)}"
     return layer.finish(entry, "combine", arguments, grid=grid, result="out", warps=4)

@@ -1,93 +1,29 @@
 """Put the fused operator in the place of a matched region."""
 
-from collections.abc import Callable
-from typing import Any
-
-import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from moefuse.ir.plan import Plan
+from moefuse.passes.builder import Builder, aten, erase_unused, size_arguments
 from moefuse.passes.matcher import Match, View
-from moefuse.passes.nodes import Refusal, shape_of, value_of
+from moefuse.passes.nodes import shape_of
 from moefuse.runtime.operator import MOE
-from moefuse.torch_internals import fake_mode_of, operator_name, size_expression
-
-aten = torch.ops.aten
-PROVENANCE = ("nn_module_stack", "stack_trace", "source_fn_stack")
 
 
-class _Builder:
-    """Adds nodes ahead of `anchor`, with the metadata that later passes expect."""
-
-    def __init__(self, anchor: Node) -> None:
-        self.anchor = anchor
-
-    def call(self, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        with self.anchor.graph.inserting_before(self.anchor):
-            node = self.anchor.graph.call_function(operator, args, kwargs)
-        node.meta = {key: self.anchor.meta[key] for key in PROVENANCE if key in self.anchor.meta}
-        with fake_mode_of(value_of(self.anchor)), torch.no_grad():
-            node.meta["val"] = operator(*map_arg(args, value_of), **kwargs)
-        return node
-
-    def cast(self, node: Node, dtype: torch.dtype) -> Node:
-        same = value_of(node).dtype == dtype
-        return (
-            node if same else self.call(torch.ops.prims.convert_element_type.default, node, dtype)
-        )
-
-    def view(self, view: View) -> Node:
-        node, shape, transposed, part = view
-        if shape and shape_of(node)[1:] != shape[1:]:
-            node = self.call(aten.reshape.default, node, list(shape))
-        if transposed:
-            node = self.call(aten.permute.default, node, [0, 2, 1])
-        if part and len(part) != shape_of(node)[1]:
-            node = self.call(aten.slice.Tensor, node, 1, part.start, part.stop, part.step)
-        return node
-
-    def gather_scalars(self, scalars: list[Node]) -> Node:
-        # Python floats arrive as 0-d CPU tensors. A product moves those with no copy to wait for.
-        where = {"dtype": torch.float32, "device": value_of(self.anchor).device}
-        one = self.call(aten.full.default, [1], 1.0, **where)
-        numbers = [self.call(aten.reshape.default, n, []) if shape_of(n) else n for n in scalars]
-        return self.call(aten.cat.default, [self.call(aten.mul.Tensor, one, n) for n in numbers])
-
-
-def _size_arguments(node: Node) -> list[int | Node]:
-    """The node's shape, as the argument of a reshape ahead of it."""
-    known: dict[Any, int | Node] = {size: int(size) for size in shape_of(node) if size.is_number}
-    if sum(size not in known for size in shape_of(node)) > 1:
-        for other in node.graph.nodes:
-            if other < node and isinstance(size := other.meta.get("val"), torch.SymInt):
-                known.setdefault(size_expression(size), other)
-    sizes = [known.get(size, -1) for size in shape_of(node)]
-    if sizes.count(-1) > 1:
-        raise Refusal("the graph holds no sizes for the layer's output: flatten the tokens", node)
-    return sizes
-
-
-def _erase_unused(last: Node) -> None:
-    """Erase the node, and all that only it needed."""
-    pending = {last}
-    while pending:
-        pending.remove(node := max(pending))
-        checks = [user for user in node.users if _is_leftover(user)]
-        if node.op == "call_function" and len(checks) == len(node.users) and not node.is_impure():
-            pending.update(node.all_input_nodes)
-            for each in (*checks, node):
-                node.graph.erase_node(each)
-
-
-def _is_leftover(node: Node) -> bool:
-    is_check = operator_name(node) == "aten::_assert_tensor_metadata"
-    return is_check or not (node.users or node.is_impure())
+def _build_view(build: Builder, view: View) -> Node:
+    node, shape, transposed, part = view
+    if shape:
+        node = build.rows(node, shape[1])
+    if transposed:
+        node = build.call(aten.permute.default, node, [0, 2, 1])
+    if part and len(part) != shape_of(node)[1]:
+        node = build.call(aten.slice.Tensor, node, 1, part.start, part.stop, part.step)
+    return node
 
 
 def replace(match: Match, plan: Plan) -> Node:
     """Gives the operator's node."""
-    sizes, build = _size_arguments(match.result), _Builder(match.result)
-    operands = {name: build.view(view) for name, view in match.operands.present().items()}
+    sizes, build = size_arguments(match.result), Builder(match.result)
+    operands = {name: _build_view(build, view) for name, view in match.operands.present().items()}
     operands["x"] = build.cast(operands["x"], match.spec.dtype)
     if match.scalars:
         operands["scalars"] = build.gather_scalars(match.scalars)
@@ -95,5 +31,5 @@ def replace(match: Match, plan: Plan) -> Node:
     if shape_of(fused) != shape_of(match.result):
         result = build.call(aten.reshape.default, fused, sizes)
     match.result.replace_all_uses_with(result)
-    _erase_unused(match.result)
+    erase_unused(match.result)
     return fused

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from moefuse.codegen.kernels.basics import await_inputs, multiply_add
 from moefuse.codegen.kernels.projection import Block, Projection, activate
+from moefuse.codegen.kernels.routing import weigh
 from moefuse.codegen.kernels.rows import Sink, Source, load_rows, locate_rows
 from moefuse.codegen.kernels.sort import load_tile
 
@@ -66,7 +67,12 @@ def multiply_tile(
             second = accumulate(second, inputs, tile, thin, gemm.precision)
     if thin:
         first, second = first.T, second.T
-    outputs = activate(first, second, gemm.projection, expert, column, gemm.block)
+    factor = 1.0
+    if gemm.projection.weights is not None:
+        lane = tl.arange(0, rows)[:, None]
+        slot = tl.load(gemm.source.order + first_row + lane, lane < height, 0)
+        factor = weigh(factor, gemm.projection.weights, slot, lane < height)
+    outputs = activate(first, second, gemm.projection, expert, column, gemm.block, factor)
     gemm.sink.store(gemm.sink, outputs, first_row, height, column, gemm.projection.columns)
 
 

@@ -25,6 +25,8 @@ class Projection(NamedTuple):
     pairing: tl.constexpr
     activation: triton.JITFunction
     scalars: tl.tensor
+    weighing: tl.constexpr  # "input" or "activation" if the routing weights apply here
+    weights: tl.tensor
 
 
 class Block(NamedTuple):
@@ -113,8 +115,14 @@ def activate(
     expert: tl.tensor,
     column: tl.tensor,
     block: Block,
+    factor: tl.tensor,
 ) -> tl.tensor:
-    """From the stacks' products, each [rows, weight rows], to the outputs [rows, columns]."""
+    """From the stacks' products, each [rows, weight rows], to the outputs [rows, columns].
+
+    `factor` holds the rows' routing weights, where the projection applies them.
+    """
+    if projection.weighing == "input":
+        first, second = first * factor, second * factor
     row, exists = weight_rows(projection, column, block)
     first = add_bias(first, projection.stacks[0], expert, row[None, :], exists[None, :])
     if projection.pairing == "halves":
@@ -126,7 +134,10 @@ def activate(
         up = add_bias(second, projection.stacks[1], expert, row[None, :], exists[None, :])
     else:
         gate, up = first, first
-    return projection.activation(gate, up, projection.scalars)
+    outputs = projection.activation(gate, up, projection.scalars)
+    if projection.weighing == "activation":
+        outputs *= factor
+    return outputs
 
 
 @triton.jit

@@ -50,9 +50,9 @@ def slot_up(
                 second += inputs * load_strided(
                     projection.stacks[1], projection, expert, column, start, block, read_once=True
                 ).to(tl.float32)
-        outputs = activate(
-            tl.sum(first, 1)[None, :], tl.sum(second, 1)[None, :], projection, expert, column, block
-        )
+        first, second = tl.sum(first, 1)[None, :], tl.sum(second, 1)[None, :]
+        factor = weigh(1.0, projection.weights, slot, live)
+        outputs = activate(first, second, projection, expert, column, block, factor)
         n = column + tl.arange(0, block.columns)[None, :]
         exists = below(n, projection.columns, block.columns)
         tl.store(mid + slot * projection.columns + n, narrow(outputs, mid.dtype.element_ty), exists)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing
+from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing, Weighing
 
 
 def resolve_ids(spec: MoeSpec, ids: Tensor) -> Tensor:
@@ -29,37 +29,35 @@ def _gate_and_up(pairing: Pairing, projected: Tensor) -> tuple[Tensor, ...]:
 
 def moe_definition(spec: MoeSpec, operands: Operands[Tensor]) -> Tensor:
     """Loop over the experts that have tokens. It reads their counts on the host."""
-    x = operands.x
+    x, tensors = operands.x, operands.present()
     precise = torch.promote_types(x.dtype, torch.float32)
-    # One unbind, not an index for each expert, whose backward would fill a whole stack each time.
-    stacks = {
-        name: tensor.unbind()
-        for name, tensor in operands.present().items()
-        if name.removesuffix("_bias") in ("gate", "up", "down")
-    }
+    experts, slots = resolve_ids(spec, operands.ids.flatten()).sort(stable=True)
+    counts = experts.bincount(minlength=spec.experts + 1).tolist()[: spec.experts]
+    experts, slots = experts[: sum(counts)], slots[: sum(counts)]
+    tokens = slots // spec.top_k
+    # If every slot is dropped, expert 0 runs on no rows, so that the result has a gradient.
+    hit = {expert: count for expert, count in enumerate(counts) if count} or {0: 0}
 
-    def project(name: str, expert: int, rows: Tensor) -> Tensor:
-        product = linear(rows, stacks[name][expert]).to(precise)
-        return product + stacks[f"{name}_bias"][expert] if f"{name}_bias" in stacks else product
+    def project(name: str, rows: Tensor) -> Tensor:
+        stack = tensors[name]
+        # The backward of an index would fill a whole stack for each expert.
+        matrices = stack.unbind() if torch.is_grad_enabled() else stack
+        groups = zip(hit, rows.to(x.dtype).split(list(hit.values())), strict=True)
+        product = torch.cat([linear(group, matrices[each]) for each, group in groups]).to(precise)
+        return product + tensors[f"{name}_bias"][experts] if f"{name}_bias" in tensors else product
 
-    ids = resolve_ids(spec, operands.ids.flatten())
-    counts = ids.bincount(minlength=spec.experts + 1).tolist()
-    groups = ids.argsort(stable=True).split(counts)[: spec.experts]
-    out = x.new_zeros(len(x), spec.out_features, dtype=precise)
+    def weigh(rows: Tensor, place: Weighing) -> Tensor:
+        if operands.weights is None or spec.weighing is not place:
+            return rows
+        return rows * operands.weights.flatten()[slots, None].to(precise)
+
     with torch.autocast(x.device.type, enabled=False):
-        for expert, slots in enumerate(groups):
-            # Expert 0 always runs, so that the result has a gradient even if every slot is dropped.
-            if expert and not counts[expert]:
-                continue
-            tokens = slots // spec.top_k
-            rows = x[tokens]
-            if spec.pairing is Pairing.SEPARATE:
-                gate, up = project("gate", expert, rows), project("up", expert, rows)
-            else:
-                gate, up = _gate_and_up(spec.pairing, project("up", expert, rows))
-            activated = spec.activation(gate, up, operands.scalars)
-            part = project("down", expert, activated.to(x.dtype))
-            if operands.weights is not None:
-                part = part * operands.weights.flatten()[slots, None].to(precise)
-            out.index_put_((tokens,), part, accumulate=True)
+        rows = weigh(x[tokens], Weighing.INPUT)
+        if spec.pairing is Pairing.SEPARATE:
+            gate, up = project("gate", rows), project("up", rows)
+        else:
+            gate, up = _gate_and_up(spec.pairing, project("up", rows))
+        activated = weigh(spec.activation(gate, up, operands.scalars), Weighing.ACTIVATION)
+        parts = weigh(project("down", activated), Weighing.OUTPUT)
+    out = parts.new_zeros(len(x), spec.out_features).index_put_((tokens,), parts, accumulate=True)
     return out.to(spec.out_dtype)

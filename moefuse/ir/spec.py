@@ -42,6 +42,14 @@ class IdRule(StrEnum):
     WRAP = "wrap"  # negative ids count from the end, as in indexing
 
 
+class Weighing(StrEnum):
+    """What a slot's routing weight multiplies."""
+
+    INPUT = "input"  # the token's row, ahead of the up projection and its bias
+    ACTIVATION = "activation"  # the input of the down projection, so not its bias
+    OUTPUT = "output"
+
+
 class Operands(NamedTuple, Generic[Value]):
     """A layer's inputs, in the order that `torch.ops.moefuse.moe` takes them.
 
@@ -84,6 +92,7 @@ class MoeSpec:
     biases: tuple[str, ...] = ()  # names of operands
     ids_below: IdRule = IdRule.DROP
     ids_above: IdRule = IdRule.DROP
+    weighing: Weighing = Weighing.OUTPUT
 
     def __post_init__(self) -> None:
         for name, dtype in (("dtype", self.dtype), ("output dtype", self.out_dtype)):
