@@ -3,8 +3,9 @@
 from moefuse import backend, ops, torch_internals
 from moefuse.graphs import fuse
 from moefuse.inspection import dump, explain
+from moefuse.preparation import compile, prepare
 from moefuse.report import Report
 
-__all__ = ["Report", "dump", "explain", "fuse", "ops"]
+__all__ = ["Report", "compile", "dump", "explain", "fuse", "ops", "prepare"]
 
 torch_internals.name_backend("moefuse", backend.backend)

@@ -44,15 +44,20 @@ def moe(
         options: those of the backend, such as `deterministic`.
     """
     gate, up, gate_bias, up_bias = split_gate_and_up(gate_up, gate_up_bias)
-    biases = (up_bias, gate_bias, down_bias)
-    given = Operands(x, expert_ids, up, down, expert_weights, gate, *biases)
-    plan, scalars = plan_call(given, Settings(activation, layout, transposed, out_dtype, options))
+    given = Operands(x, expert_ids, up, down, expert_weights, gate, up_bias, gate_bias, down_bias)
+    return run_experts(given, Settings(activation, layout, transposed, out_dtype, options))
 
-    if transposed:
+
+def run_experts(given: Operands[Tensor], settings: Settings) -> Tensor:
+    """`given` holds the tensors as the caller has them: batched, and perhaps transposed."""
+    plan, scalars = plan_call(given, settings)
+    x, gate, up, down = given.x, given.gate, given.up, given.down
+    if settings.transposed:
         gate, up, down = None if gate is None else gate.mT, up.mT, down.mT
-    per_token = [x, expert_ids, expert_weights]
+    per_token = [x, given.ids, given.weights]
     if x.dim() != 2:
         per_token = [None if t is None else t.reshape(-1, t.shape[-1]) for t in per_token]
     rows, ids, weights = per_token
+    biases = (given.up_bias, given.gate_bias, given.down_bias)
     out = MOE(rows, ids, up, down, weights, gate, *biases, scalars, plan)
     return out if x.dim() == 2 else out.reshape(*x.shape[:-1], out.shape[-1])

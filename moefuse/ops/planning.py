@@ -9,10 +9,10 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from moefuse.ir.device import describe
 from moefuse.ir.options import Options, check_choice
-from moefuse.ir.spec import MoeSpec, Operands, Pairing
+from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing
 from moefuse.ops.activations import Activation, resolve
 from moefuse.ops.arguments import check_arguments
-from moefuse.ops.tape import Tape, record, replay
+from moefuse.ops.tape import Recording, Tape, record, replay
 from moefuse.passes.lifting import lift
 from moefuse.passes.planner import make_plan
 from moefuse.runtime.executor import REMEMBERED_CALLS
@@ -25,12 +25,17 @@ LAYOUTS = {
 }
 
 
+class CannotFuse(ValueError):
+    """The call is well formed, but no kernel can be generated for it."""
+
+
 class Settings(NamedTuple):
-    activation: str | Activation
+    activation: str | Activation | Recording
     layout: str
     transposed: bool
     out_dtype: torch.dtype | None
     options: dict[str, Any]
+    id_rule: str = "drop"
 
 
 @functools.lru_cache(maxsize=REMEMBERED_CALLS)
@@ -45,20 +50,28 @@ def _cached_plan(
     operands: tuple[str, ...],
     device: torch.device,
     transposed: bool,
-) -> str:
-    spec = MoeSpec(
-        *sizes,
-        *dtypes,
-        Pairing(pairing),
-        lift(functools.partial(replay, tape, len(inputs)), inputs, scalars),
-        weighted="weights" in operands,
-        biases=tuple(name for name in operands if name.endswith("_bias")),
-    )
-    return make_plan(spec, describe(device, options.arch), options, transposed).to_json()
+    id_rule: str,
+) -> tuple[str, str]:
+    """The plan, or else the reason for none. Neither the cache nor Dynamo would keep an error."""
+    try:
+        spec = MoeSpec(
+            *sizes,
+            *dtypes,
+            Pairing(pairing),
+            lift(functools.partial(replay, tape, len(inputs)), inputs, scalars),
+            weighted="weights" in operands,
+            biases=tuple(name for name in operands if name.endswith("_bias")),
+            ids_below=IdRule(id_rule),
+            ids_above=IdRule(id_rule),
+        )
+        gpu = describe(device, options.arch)
+    except ValueError as refusal:
+        return "", str(refusal)
+    return make_plan(spec, gpu, options, transposed).to_json(), ""
 
 
 @torch.compiler.assume_constant_result
-def _plan(options: tuple[tuple[str, Any], ...], *description: Any) -> str:
+def _plan(options: tuple[tuple[str, Any], ...], *description: Any) -> tuple[str, str]:
     return _cached_plan(Options.parse(dict(options)), *description)
 
 
@@ -71,45 +84,60 @@ def _pairing(given: Operands[Tensor], layout: str, gated: bool) -> tuple[str, tu
     return ("separate", ("gate", "up")) if gated else ("none", ("up",))
 
 
-def _check_and_plan(given: Operands[Tensor], settings: Settings) -> tuple[str, Tensor | None]:
+def _check_and_plan(given: Operands[Tensor], settings: Settings) -> tuple[str, list[Tensor]]:
     x, (up, down) = given.x, check_arguments(given, settings.transposed)
     experts, out_features, width = down.shape
     gated = given.gate is not None or up.shape[1] != width
     pairing, inputs = _pairing(given, settings.layout, gated)
-    tape, scalars = record(resolve(settings.activation, gated), len(inputs))
+    recording = settings.activation
+    if not isinstance(recording, Recording):
+        recording = record(resolve(recording, gated), len(inputs))
     sizes = (experts, given.ids.shape[-1], x.shape[-1], width, out_features)
-    plan = _plan(
+    plan, refusal = _plan(
         tuple(settings.options.items()),
         tuple([guard_scalar(size) for size in sizes]),
         (x.dtype, settings.out_dtype or x.dtype),
         pairing,
         inputs,
-        tape,
-        len(scalars),
+        recording.tape,
+        len(recording.scalars),
         tuple(given.present()),
         x.device,
         guard_scalar(up.stride(2) != 1),
+        settings.id_rule,
     )
-    if not scalars:
-        return plan, None
-    one = x.new_ones(1, dtype=torch.float32)
-    return plan, torch.cat([one * scalar.reshape(()) for scalar in scalars])
+    if refusal:
+        raise CannotFuse(refusal)
+    return plan, recording.scalars
 
 
-_checked: dict[tuple[Any, ...], tuple[str, Tensor | None]] = {}
+_checked: dict[tuple[Any, ...], str] = {}
+
+
+def _remembered_plan(given: Operands[Tensor], settings: Settings, activation: str | Tape) -> str:
+    key = (
+        activation,
+        repr(settings[1:]),
+        *[(t.shape, t.dtype, t.device) if isinstance(t, Tensor) else type(t) for t in given],
+    )
+    if (plan := _checked.get(key)) is None:
+        if len(_checked) >= REMEMBERED_CALLS:
+            _checked.clear()
+        plan = _checked[key] = _check_and_plan(given, settings)[0]
+    return plan
 
 
 def plan_call(given: Operands[Tensor], settings: Settings) -> tuple[str, Tensor | None]:
     """The plan, and the scalars that the activation reads."""
-    traced = torch.compiler.is_compiling() or type(given.x) is not Tensor
-    if traced or not isinstance(settings.activation, str):
-        return _check_and_plan(given, settings)
-    key = (
-        repr(settings),
-        *[(t.shape, t.dtype, t.device) if isinstance(t, Tensor) else type(t) for t in given],
-    )
-    if (known := _checked.get(key)) is None:
-        if len(_checked) >= REMEMBERED_CALLS:
-            _checked.clear()
-        known = _checked[key] = _check_and_plan(given, settings)
-    return known
+    activation = settings.activation
+    eager = not torch.compiler.is_compiling() and type(given.x) is Tensor
+    if eager and isinstance(activation, str):
+        return _remembered_plan(given, settings, activation), None
+    if eager and isinstance(activation, Recording):
+        plan, scalars = _remembered_plan(given, settings, activation.tape), activation.scalars
+    else:
+        plan, scalars = _check_and_plan(given, settings)
+    if not scalars:
+        return plan, None
+    one = given.x.new_ones(1, dtype=torch.float32)
+    return plan, torch.cat([one * scalar.reshape(()) for scalar in scalars])

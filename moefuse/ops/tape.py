@@ -5,7 +5,7 @@ be a new lambda on each call. Its tape does, takes microseconds to make, and Dyn
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,11 @@ Call = tuple[Callable[..., Any] | str, tuple[Any, ...], tuple[tuple[str, Any], .
 Tape = tuple[tuple[Call, ...], Reference]
 
 
+class Recording(NamedTuple):
+    tape: Tape
+    scalars: list[Tensor]  # of one element each, which the function reads from its surroundings
+
+
 def replay(tape: Tape, inputs: int, *tensors: Tensor) -> Tensor:
     """`tensors` are the inputs, then the scalars."""
     calls, returned = tape
@@ -31,7 +36,10 @@ def replay(tape: Tape, inputs: int, *tensors: Tensor) -> Tensor:
     for callee, args, kwargs in calls:
         given = [fetch(arg) for arg in args]
         function = getattr(given.pop(0), callee) if isinstance(callee, str) else callee
-        result = function(*given, **{key: fetch(item) for key, item in kwargs})
+        try:
+            result = function(*given, **{key: fetch(item) for key, item in kwargs})
+        except (RuntimeError, TypeError, IndexError) as failure:
+            raise ValueError(f"{NOT_ELEMENTWISE} calls `{function.__name__}`") from failure
         if not isinstance(result, Tensor):
             raise ValueError(f"{NOT_ELEMENTWISE} calls `{function.__name__}`")
         known["value"].append(result)
@@ -105,12 +113,11 @@ for _name in [prefix + each for each in _BINARY for prefix in ("", "r", "i")] + 
     setattr(_Value, f"__{_name}__", _special_method(f"__{_name}__"))
 
 
-def record(function: Callable[..., Any], inputs: int) -> tuple[Tape, list[Tensor]]:
-    """The tape, and the tensors of one element that the function reads from its surroundings."""
+def record(function: Callable[..., Any], inputs: int) -> Recording:
     recorder = _Recorder(inputs)
     result = function(*[_Value(recorder, position) for position in range(inputs)])
     if not isinstance(result, _Value):
         raise TypeError(
             f"activation must return a tensor made from its arguments, got {type(result).__name__}"
         )
-    return (tuple(recorder.calls), recorder.freeze(result)), recorder.scalars
+    return Recording((tuple(recorder.calls), recorder.freeze(result)), recorder.scalars)

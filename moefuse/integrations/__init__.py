@@ -1,0 +1,1 @@
+"""Other libraries, each imported only for a model that uses it."""

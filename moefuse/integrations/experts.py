@@ -1,0 +1,169 @@
+"""The experts implementation "moefuse". Importing this registers it with transformers 5."""
+
+import inspect
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.nn import Module, Parameter
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
+
+from moefuse.ir.spec import COMPUTE_DTYPES, Operands
+from moefuse.ops.experts import run_experts
+from moefuse.ops.packed import record_packed
+from moefuse.ops.planning import CannotFuse, Settings, plan_call
+from moefuse.ops.tape import Recording, record
+from moefuse.runtime.operator import needs_gradients, warn_of_gradients
+
+NAME = "moefuse"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a module ran before it was prepared, and runs still for a call that cannot be fused.
+
+    A prepared module holds one, so unpickling it registers the implementation.
+    """
+
+    implementation: str = "grouped_mm"
+    owner: Any = None  # the class that has the eager forward
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self, module: Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if self.implementation == "eager":
+            return self.owner.forward.__wrapped__(module, x, ids, weights)
+        return ALL_EXPERTS_FUNCTIONS[self.implementation](module, x, ids, weights)
+
+
+_BY_NAME_ALONE = Origin()  # for experts_implementation="moefuse" without `prepare`
+
+
+def origin_of(module: Module) -> Origin:
+    return getattr(module, "moefuse_origin", _BY_NAME_ALONE)
+
+
+def dispatching_class(module: Module) -> type | None:
+    """The class whose forward asks the experts interface. FP8 experts ask one of their own."""
+    for each in type(module).__mro__:
+        forward = vars(each).get("forward")
+        if inspect.isfunction(forward) and hasattr(forward, "__wrapped__"):
+            held = [cell.cell_contents for cell in forward.__closure__ or ()]
+            if any(isinstance(value, ExpertsInterface) and NAME in value for value in held):
+                return each
+    return None
+
+
+def _stacks(module: Any) -> tuple[Tensor, Tensor]:
+    return module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
+
+
+def _biases(module: Any) -> tuple[Tensor | None, Tensor | None]:
+    if not module.has_bias:
+        return None, None
+    up_bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
+    return up_bias, module.down_proj_bias
+
+
+def _activation(module: Any, down: Tensor) -> tuple[Recording, str]:
+    """Recorded on every call, since it may read any attribute. Its tape is the key to the plan."""
+    try:
+        if not module.has_gate:
+            return record(module.act_fn, 1), "gate_first"
+        width = guard_scalar(down.shape[1 if module.is_transposed else 2])
+        return record_packed(module._apply_gate, width)
+    except Exception as failure:  # the user's code met a stand-in, where it expects a tensor
+        reason = f"{failure.args[0]}" if failure.args else "its activation needs real tensors"
+    raise CannotFuse(reason)  # Dynamo cannot trace `raise ... from`
+
+
+def _check_dense(stack: Tensor, x: Tensor) -> None:
+    faked = torch.compiler.is_exporting() and type(stack) is type(x)
+    if type(stack) not in (Tensor, Parameter) and not faked:
+        raise CannotFuse(f"its weights are of type {type(stack).__name__}, and not plain tensors")
+    if stack.dtype not in COMPUTE_DTYPES:
+        raise CannotFuse(f"its weights are {stack.dtype}: use bfloat16, float16 or float32")
+
+
+def _as_call(
+    module: Any, origin: Origin, x: Tensor, ids: Tensor, weights: Tensor
+) -> tuple[Operands[Tensor], Settings]:
+    (up, down), (up_bias, down_bias) = _stacks(module), _biases(module)
+    _check_dense(up, x)
+    _check_dense(down, x)
+    device = x.device.type
+    if device not in ("cuda", "cpu", "meta"):
+        raise CannotFuse(f"moefuse has no kernels for {device}: use a CUDA device")
+    autocast = device != "meta" and torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
+    if up.dtype != dtype or down.dtype != dtype:
+        raise CannotFuse(f"it is asked to compute in {dtype}: convert its weights to that dtype")
+    recording, layout = _activation(module, down)
+    rows = x if x.dtype == dtype else x.to(dtype)
+    # Expert parallelism marks the slots of other ranks with an id past the last.
+    id_rule = "clamp" if origin.implementation == "batched_mm" else "drop"
+    return (
+        Operands(rows, ids, up, down, weights, None, up_bias, None, down_bias),
+        Settings(recording, layout, module.is_transposed, x.dtype, origin.options, id_rule),
+    )
+
+
+@torch.compiler.assume_constant_result  # Dynamo cannot trace a warning, so it warns as it traces
+def warn_unfused(name: str, reason: str) -> None:
+    warnings.warn(f"running {name} unfused: {reason}", stacklevel=1)
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_gradients() -> None:
+    warn_of_gradients()
+
+
+def fused_experts(
+    module: Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    origin = origin_of(module)
+    try:
+        given, settings = _as_call(module, origin, hidden_states, top_k_index, top_k_weights)
+        assert isinstance(settings.activation, Recording)
+        if not needs_gradients(*given, *settings.activation.scalars):
+            return run_experts(given, settings)
+        _warn_of_gradients()
+    except CannotFuse as refusal:
+        warn_unfused(type(module).__name__, refusal.args[0])
+    return origin(module, hidden_states, top_k_index, top_k_weights)
+
+
+def _check_eager_forward(module: Module, origin: Origin, *inputs: Tensor) -> None:
+    """A class promises that its own forward is what the interface computes, but nothing checks."""
+    own = origin(module, *inputs).float()
+    promised = ALL_EXPERTS_FUNCTIONS["batched_mm"](module, *inputs).float()
+    tolerance = max(8 * torch.finfo(inputs[0].dtype).eps, 5e-3)  # TF32 may be on
+    if ((own - promised).norm(dim=1) > tolerance * own.norm(dim=1)).any():
+        raise CannotFuse(
+            "its own forward gives another result than `_apply_gate` between its projections"
+        )
+
+
+@torch.no_grad()
+def check_fusable(module: Any, origin: Origin) -> None:
+    """Raises `CannotFuse` for what no later move or cast of the module would cure."""
+    up, down = _stacks(module)
+    experts, hidden = up.shape[0], up.shape[1 if module.is_transposed else 2]
+    x = torch.empty(1, hidden, device="meta")
+    for stack in (up, down):
+        if stack.dtype != torch.float64:
+            _check_dense(stack, x)
+    recording, layout = _activation(module, down)
+    ids = torch.zeros(1, 1, dtype=torch.long, device="meta")
+    shapes = Operands(x, ids, x.new_empty(up.shape), x.new_empty(down.shape))
+    plan_call(shapes, Settings(recording, layout, module.is_transposed, None, {}))
+    if origin.implementation == "eager" and not up.is_meta:
+        rows = torch.randn(2, hidden, generator=torch.Generator().manual_seed(0), device="cpu")
+        rows[1] *= 16  # to reach the clamps
+        ids = torch.tensor([[0], [experts - 1]], device=up.device)
+        _check_eager_forward(module, origin, rows.to(up), ids, up.new_full((2, 1), 0.5))
+
+
+ExpertsInterface.register(NAME, fused_experts)

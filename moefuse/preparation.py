@@ -1,0 +1,54 @@
+"""`prepare` and `compile`: change a model so that its experts are fused, compiled or not."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import Module
+
+from moefuse.backend import split_options
+from moefuse.ir.options import Options
+
+Model = TypeVar("Model", bound=Module)
+
+
+def _uses_transformers(model: Module) -> bool:
+    if sys.modules.get("transformers") is None:
+        return False
+    configs = (vars(module).get("config") for module in model.modules())
+    marks = ("_attn_implementation", "_experts_implementation")
+    return any(hasattr(config, mark) for config in configs for mark in marks)
+
+
+def _prepare(model: Module, keywords: Mapping[str, Any] | None) -> None:
+    """`keywords` are those of `torch.compile`. None keeps those of an earlier call."""
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    options = None
+    if keywords is not None:
+        ours, _ = split_options(keywords.get("options") or {}, keywords.get("mode"))
+        options = dict(dataclasses.asdict(ours).items() - dataclasses.asdict(Options()).items())
+    if _uses_transformers(model):
+        from moefuse.integrations import transformers
+
+        transformers.fuse_experts(model, options)
+        transformers.compile_decode(model, keywords)
+
+
+def prepare(model: Model, **options: Any) -> Model:
+    """Make the model's experts call the fused operator, in eager code and in `generate` too.
+
+    The model is changed in place. `options` are moefuse's own, such as `deterministic`.
+    """
+    Options.parse(options)
+    _prepare(model, {"options": options} if options else None)
+    return model
+
+
+def compile(model: Module, **keywords: Any) -> Any:
+    """`prepare`, then `torch.compile` with this backend. `generate` gets the keywords too."""
+    compiled = torch.compile(model, backend="moefuse", **keywords)  # checks them, and is lazy
+    _prepare(model, keywords)
+    return compiled
