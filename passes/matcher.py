@@ -1,29 +1,41 @@
 """Recognise a layer of experts in the term that a region computes."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing
-from moefuse.passes.arithmetic import ROUNDINGS, formula_of, inputs_of, unrounded
-from moefuse.passes.nodes import CAST, Refusal, count, input_of, label, shape_of, value_of
-from moefuse.passes.plumbing import expert_ids
-from moefuse.passes.reader import IdCase, Lens, Reader
-from moefuse.passes.regions import Region, summed_dim
+from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing, Weighing
+from moefuse.passes.arithmetic import ROUNDINGS, constant_in, formula_of, inputs_of, unrounded
+from moefuse.passes.dense import dense_summand
+from moefuse.passes.frame import Frame, Per, Row, frame_of, row_in
+from moefuse.passes.gemms import Dispatch
+from moefuse.passes.nodes import CAST, Refusal, first_accepted, label, value_of
+from moefuse.passes.plumbing import distinct_choices
+from moefuse.passes.positions import elements_of, sizes_of
+from moefuse.passes.reader import IdCase, Reader
+from moefuse.passes.regions import Ending, Region
+from moefuse.passes.sums import accumulation
 from moefuse.passes.terms import (
-    EXPERT,
-    SLOT,
+    COLUMN,
+    INPUT,
+    ONE,
+    OUTPUT,
     UNDEFINED,
+    ZERO,
     Apply,
     Constant,
     Element,
     Product,
     Term,
-    quotient,
+    apply,
 )
+from moefuse.passes.weighing import Weights, beneath_wide_casts, factored, weights_in
+from moefuse.passes.zeros import vanishes
 from moefuse.torch_internals import operator_name
 
 
@@ -38,9 +50,11 @@ class View(NamedTuple):
 
 class Match(NamedTuple):
     spec: MoeSpec
-    operands: Operands[View]  # all but the scalars
+    operands: Operands[View]  # all but the routing weights and the scalars
+    weights: Weights | None
     scalars: list[Node]
     result: Node
+    addend: Node | None  # the tensor onto which the source scatters, unless that is zeros
 
     @property
     def transposed(self) -> bool:
@@ -53,31 +67,15 @@ class Affine(NamedTuple):
     """An expert projection, with its bias if it has one."""
 
     product: Product
-    bias: Element | None
+    bias_view: View | None = None
 
     @property
     def stack_view(self) -> View:
         return View(self.product.stack, None, self.product.transposed, self.product.columns)
 
-    @property
-    def bias_view(self) -> View | None:
-        bias = self.bias
-        return View(bias.node, (-1, bias.width), False, bias.columns) if bias else None
 
-
-def _affine(term: Term, dtype: torch.dtype) -> Affine | None:
-    match term:
-        case Product():
-            return Affine(term, None)
-        case Apply("add", operands):
-            match [unrounded(operand, dtype) for operand in operands]:
-                case [Product() as product, Element() as bias] | [
-                    Element() as bias,
-                    Product() as product,
-                ]:
-                    if bias.row is EXPERT and len(bias.columns) == len(product.columns):
-                        return Affine(product, bias)
-    return None
+def _row_view(element: Element, row: Row) -> View:
+    return View(element.node, (-1, row.width), False, row.columns)
 
 
 def _misfit(term: Term, role: str, advice: str) -> Refusal:
@@ -92,42 +90,109 @@ def _misfit(term: Term, role: str, advice: str) -> Refusal:
     return Refusal(f"{role} is not what a layer of experts has there: {advice}")
 
 
-def _weighted_projection(summand: Term, dtype: torch.dtype) -> tuple[Affine, Node | None]:
-    summand = unrounded(summand, dtype)
-    if down := _affine(summand, dtype):
-        return down, None
-    advice = "it may only be given the expert's bias, then multiplied by the slot's own weight"
-    if isinstance(summand, Apply) and summand.operator == "mul":
-        left, right = (unrounded(operand, dtype) for operand in summand.operands)
-        for projection, weight in ((left, right), (right, left)):
-            if down := _affine(projection, dtype):
-                if isinstance(weight, Element) and (weight.row, weight.width) == (SLOT, 1):
-                    return down, weight.node
-                raise _misfit(weight, "the factor of an expert's output", advice)
-        summand = next((each for each in (left, right) if isinstance(each, Apply)), summand)
-    raise _misfit(summand, "an expert's output", advice)
+class _Layer:
+    """The parts of a summand. Each method refuses a part that no layer of experts has."""
 
+    def __init__(self, summand: Term, frame: Frame, dtype: torch.dtype) -> None:
+        self.frame, self.dtype = frame, dtype
+        self.factors: dict[Weighing, Term] = {}
+        self.down = self._down(self._unweighed(summand, Weighing.OUTPUT))
+        self.activation = self._unweighed(self.down.product.vector, Weighing.ACTIVATION)
+        self.projections, self.scalars = self._activation_inputs()
+        ups = [each.product for each in self.projections.values()]
+        for product in (self.down.product, *ups):
+            if product.expert is not frame.expert or value_of(product.stack).dtype != dtype:
+                raise Refusal("the projections differ in their expert ids or in their dtype")
+        widths = [len(each.columns) for each in (self.down.product, *ups)]
+        if widths != [frame.out_features] + [frame.width] * len(ups):
+            raise Refusal(
+                "one column of a projection is broadcast: each must be used at full width"
+            )
+        self.x = self._token_rows(ups)
 
-def _activation_inputs(
-    activation: Term, dtype: torch.dtype
-) -> tuple[dict[Term, Affine], list[Element]]:
-    """The projections that it reads, those with lower rows first, and its run-time scalars."""
-    projections, scalars = {}, []
-    for term in inputs_of(activation, lambda part: _affine(part, dtype) is not None):
-        if affine := _affine(term, dtype):
-            projections[term] = affine
-        elif isinstance(term, Element) and count(shape_of(term.node)) == 1:
-            scalars.append(term)
-        else:
-            advice = "it may read only gate, up, their own expert's biases, and single numbers"
-            raise _misfit(term, "the activation", advice)
-    if len(projections) not in (1, 2):
-        raise Refusal(
-            f"the activation reads {len(projections)} projections: it may read one or two"
-        )
-    return dict(
-        sorted(projections.items(), key=lambda item: item[1].product.columns.start)
-    ), scalars
+    def _unweighed(self, term: Term, place: Weighing) -> Term:
+        def is_factor(part: Term) -> bool:
+            weights = weights_in(part, self.frame)
+            if weights and place is Weighing.ACTIVATION:  # its formula keeps single numbers
+                return any(kind is not Per.LAYER for kind in weights.reads.values())
+            return weights is not None
+
+        rest, factor = factored(term, self.dtype, is_factor)
+        if factor is not ONE:
+            self.factors[place] = factor
+        return rest
+
+    def _affine(self, term: Term, column: Term) -> Affine | None:
+        if isinstance(term, Product):
+            return Affine(term)
+        if isinstance(term, Apply) and term.operator == "add":
+            operands = [unrounded(operand, self.dtype) for operand in term.operands]
+            for product, bias in (operands, operands[::-1]):
+                if isinstance(product, Product) and isinstance(bias, Element):
+                    row = row_in(bias, self.frame.expert, column)
+                    if row and len(row.columns) == len(product.columns):
+                        if value_of(bias.node).numel() == self.frame.experts * row.width:
+                            return Affine(product, _row_view(bias, row))
+        return None
+
+    def _down(self, term: Term) -> Affine:
+        if down := self._affine(term, OUTPUT):
+            return down
+        advice = "it may only be given the expert's bias, then multiplied by the slot's own weight"
+        if isinstance(term, Apply) and term.operator == "mul":
+            operands = [unrounded(operand, self.dtype) for operand in term.operands]
+            for projection, weight in (operands, operands[::-1]):
+                if self._affine(projection, OUTPUT):
+                    raise _misfit(weight, "the factor of an expert's output", advice)
+        raise _misfit(term, "an expert's output", advice)
+
+    def _activation_inputs(self) -> tuple[dict[Term, Affine], list[Element]]:
+        """The projections that it reads, those with lower rows first, and its run-time scalars."""
+        projections, scalars = {}, []
+        for term in inputs_of(self.activation, lambda part: bool(self._affine(part, COLUMN))):
+            if affine := self._affine(term, COLUMN):
+                projections[term] = affine
+            elif isinstance(term, Element) and elements_of(term.node) == 1:
+                scalars.append(term)
+            else:
+                advice = "it may read only gate, up, their own expert's biases, and single numbers"
+                raise _misfit(term, "the activation", advice)
+        if len(projections) not in (1, 2):
+            raise Refusal(
+                f"the activation reads {len(projections)} projections: it may read one or two"
+            )
+        by_row = sorted(projections.items(), key=lambda item: item[1].product.columns.start)
+        return dict(by_row), scalars
+
+    def _token_rows(self, ups: list[Product]) -> View:
+        advice = "each expert must be given its own token's row, at most times the slot's weight"
+        x, *others = (unrounded(each.vector, self.dtype) for each in ups)
+        if any(other is not x for other in others):
+            raise Refusal(f"gate and up have different inputs: {advice}")
+        if not isinstance(x, Element):
+            x = self._unweighed(x, Weighing.INPUT)
+        row = row_in(x, self.frame.token, INPUT) if isinstance(x, Element) else None
+        if not isinstance(x, Element) or not row:
+            raise _misfit(x, "the input of an expert", advice)
+        if any(len(row.columns) != sizes_of(up.stack)[1 if up.transposed else 2] for up in ups):
+            raise Refusal(f"the input of an expert is broadcast: {advice}", x.node)
+        return _row_view(x, row)
+
+    def weighing(self) -> tuple[Weighing, Weights | None]:
+        """Where the routing weights apply, and what they are."""
+        factors = dict(self.factors)
+        # Without a bias, the down projection is linear.
+        if factors.keys() == {Weighing.ACTIVATION, Weighing.OUTPUT} and not self.down.bias_view:
+            factors = {Weighing.OUTPUT: apply("mul", *factors.values())}
+        if len(factors) > 1:
+            raise Refusal(
+                f"an expert is weighed at its {' and at its '.join(reversed(factors))}: "
+                "apply every factor at one place"
+            )
+        for place, factor in factors.items():
+            plain = unrounded(factor, self.dtype)
+            return place, weights_in(plain if isinstance(plain, Element) else factor, self.frame)
+        return Weighing.OUTPUT, None
 
 
 def _pairing(projections: list[Affine], width: int) -> tuple[Pairing, dict[str, View | None]]:
@@ -151,53 +216,46 @@ def _pairing(projections: list[Affine], width: int) -> tuple[Pairing, dict[str, 
     return Pairing.SEPARATE, views | {"gate": gate_views["up"], "gate_bias": gate_views["up_bias"]}
 
 
-def _token_rows(projections: list[Affine], top_k: int, dtype: torch.dtype) -> Element:
-    advice = "each expert must be given its own token's row, unchanged"
-    first = projections[0].product
-    x, *others = (unrounded(each.product.vector, dtype) for each in projections)
-    if not isinstance(x, Element) or x.row is not quotient(SLOT, top_k):
-        raise _misfit(x, "the input of an expert", advice)
-    if len(x.columns) != shape_of(first.stack)[1 if first.transposed else 2]:
-        raise Refusal(f"the input of an expert is broadcast: {advice}", x.node)
-    if any(other is not x for other in others):
-        raise Refusal(f"gate and up have different inputs: {advice}")
-    return x
-
-
-def _adds_nothing(term: Term) -> bool:
-    match term:
-        case Apply(operator, operands) if operator == "mul" or operator in ROUNDINGS.values():
-            return any(map(_adds_nothing, operands))
-    return term is UNDEFINED or term is Constant(0.0)
-
-
-def _id_rule(summand: Term, in_range: Term, at_the_edge: Term) -> IdRule:
-    """The rule that the source follows, given its summand for an id out of range."""
-    if _adds_nothing(summand):
+def _id_rule(summand: Callable[[IdCase], Term], experts: int, beyond: list[IdCase]) -> IdRule:
+    """The rule that the source follows for the ids on one side of the valid ones."""
+    defined = {summand(case) for case in beyond} - {UNDEFINED}
+    if all(map(vanishes, defined)):
         return IdRule.DROP
-    if summand is at_the_edge:
+    edge = 0.0 if beyond[0].high < 0 else experts - 1.0
+    if defined == {summand(IdCase(edge, edge, Constant(edge)))}:
         return IdRule.CLAMP
-    if summand is in_range:
+    if beyond[0].high < 0 and defined == {summand(IdCase(0, experts - 1))}:
         return IdRule.WRAP
     raise Refusal("ids out of range are not dropped, clamped or wrapped alike at every use")
 
 
-def _has_rows(node: Node, rows: int, width: int) -> bool:
+def _specialised_top_k(frame: Frame, ids: Node) -> int:
+    if isinstance(frame.top_k, int):
+        return frame.top_k
+    if sizes_of(ids)[-1] != frame.top_k:
+        raise Refusal("the number of experts for each token varies: make it a constant", ids)
+    return int(value_of(ids).shape[-1])
+
+
+def _has_rows(node: Node, width: int, ids: Node, top_k: int) -> bool:
     """This guards that two counts are equal, which leaves the token count itself free."""
     value = value_of(node)
-    if value.dim() > 1:
+    if value.dim() > 1 and width > 1:
         guard_or_false(value.shape[-1] == width)  # if so, the symbol becomes that number
-    return guard_or_false(value.numel() == rows * width)
+    return guard_or_false(value.numel() * top_k == value_of(ids).numel() * width)
 
 
-def _beneath_wide_casts(scalar: Node) -> Node:
-    """Kernels take scalars in fp32, so these casts, which would run on the CPU, can go."""
-    while operator_name(scalar) == CAST and value_of(scalar).dtype in (
-        torch.float32,
-        torch.float64,
-    ):
-        scalar = input_of(scalar)
-    return scalar
+def _check_factors(weights: Weights, ids: Node, top_k: int, experts: int) -> None:
+    widths = {Per.SLOT: top_k, Per.TOKEN: 1, Per.TOKEN_AND_EXPERT: experts}
+    for element, kind in weights.reads.items():
+        if kind in widths and not _has_rows(element.node, widths[kind], ids, top_k):
+            raise Refusal("there is not one routing weight for each slot", element.node)
+        if kind in (Per.EXPERT, Per.TOKEN_AND_EXPERT) and not distinct_choices(ids, experts):
+            raise Refusal(
+                "a routing weight is looked up by ids that may be out of range: "
+                "look it up before they are sorted",
+                element.node,
+            )
 
 
 def _final_cast(total: Node) -> Node:
@@ -209,61 +267,57 @@ def _final_cast(total: Node) -> Node:
 
 
 def match_region(region: Region) -> Match:
-    summands, dim = input_of(region.total), summed_dim(region.total)
-    assert dim is not None
-    # Reading needs every width as a number.
-    *_, (experts, out_features, width) = (gemm.sizes for gemm in (*region.ups, region.down))
-    ids, dtype = expert_ids(region.down), value_of(region.down.stack).dtype
-    shape = value_of(summands).shape
-    top_k, tokens = int(shape[dim]), math.prod(shape[:dim])
-    if count(shape_of(summands)[dim + 1 :]) != out_features or not _has_rows(ids, tokens, top_k):
-        raise Refusal("the sum after the experts is not one over each token's slots", region.total)
+    return first_accepted(functools.partial(_match_ending, region), region.endings)
 
+
+def _match_ending(region: Region, ending: Ending) -> Match:
+    frame, ids, dtype = frame_of(region, ending), region.ids, value_of(region.down.stack).dtype
+    experts = frame.experts
+
+    @functools.cache
     def summand(case: IdCase) -> Term:
-        lens = Lens(SLOT, out_features, range(out_features))
-        return Reader(region, ids, top_k, case).read(summands, lens)
+        if region.down.dispatch is Dispatch.DENSE:
+            return dense_summand(region, ending, frame)
+        return Reader(region, ending, frame, case).summand(frame.choice)
 
-    def summand_of(expert: float) -> Term:
-        return summand(IdCase(expert, expert, Constant(float(expert))))
-
-    in_range = summand(IdCase(0, experts - 1))
-    down, weights = _weighted_projection(in_range, dtype)
-    activation = unrounded(down.product.vector, dtype)
-    inputs, scalars = _activation_inputs(activation, dtype)
-    projections = list(inputs.values())
-    for product in (each.product for each in (down, *projections)):
-        if product.expert is not EXPERT or value_of(product.stack).dtype != dtype:
-            raise Refusal("the projections differ in their expert ids or in their dtype")
-    widths = [len(each.product.columns) for each in (down, *projections)]
-    if widths != [out_features] + [width] * len(projections):
-        raise Refusal("one column of a projection is broadcast: each must be used at full width")
-    x = _token_rows(projections, top_k, dtype)
-    if not _has_rows(x.node, tokens, x.width):
+    layer = _Layer(summand(IdCase(0, experts - 1)), frame, dtype)
+    (weighing, weights), x, down = layer.weighing(), layer.x, layer.down
+    below = above = IdRule.DROP
+    if not distinct_choices(ids, experts):
+        below = _id_rule(summand, experts, [IdCase(-math.inf, -1)])
+        # A histogram's last bin may hold the first id past the end.
+        past = [IdCase(experts, experts), IdCase(experts + 1, math.inf)]
+        above = _id_rule(summand, experts, past)
+    top_k = _specialised_top_k(frame, ids)
+    assert x.shape and x.part
+    if not _has_rows(x.node, x.shape[1], ids, top_k):
         raise Refusal("the input has not one row for each token", x.node)
-    if weights and not _has_rows(weights, tokens, top_k):
-        raise Refusal("there is not one routing weight for each slot", weights)
+    if weights:
+        _check_factors(weights, ids, top_k, experts)
 
-    pairing, views = _pairing(projections, width)
+    pairing, views = _pairing(list(layer.projections.values()), frame.width)
     views |= {"down": down.stack_view, "down_bias": down.bias_view}
-    views |= {"x": View(x.node, (-1, x.width), False, x.columns), "ids": View(ids, (-1, top_k))}
-    views["weights"] = View(weights, (-1, top_k)) if weights else None
+    views |= {"x": x, "ids": View(ids, (-1, top_k))}
     operands: Operands[View] = Operands(**views)  # type: ignore[arg-type]
-    names = dict(zip(inputs, ("gate", "up")[-len(inputs) :], strict=True))
-    result = _final_cast(region.total)
+    names = dict(zip(layer.projections, ("gate", "up")[-len(layer.projections) :], strict=True))
+    write = accumulation(ending.result)
+    addend = write.base if write and constant_in(write.base) is not ZERO else None
+    result = ending.result if addend else _final_cast(ending.result)
     spec = MoeSpec(
         experts=experts,
         top_k=top_k,
-        hidden=len(x.columns),
-        width=width,
-        out_features=out_features,
+        hidden=len(x.part),
+        width=frame.width,
+        out_features=frame.out_features,
         dtype=dtype,
         out_dtype=value_of(result).dtype,
         pairing=pairing,
-        activation=formula_of(activation, names, scalars),
+        activation=formula_of(layer.activation, names, layer.scalars),
         weighted=weights is not None,
         biases=tuple(name for name in operands.present() if name.endswith("_bias")),
-        ids_below=_id_rule(summand(IdCase(-math.inf, -1)), in_range, summand_of(0)),
-        ids_above=_id_rule(summand(IdCase(experts, math.inf)), in_range, summand_of(experts - 1)),
+        ids_below=below,
+        ids_above=above,
+        weighing=weighing,
     )
-    numbers = [_beneath_wide_casts(scalar.node) for scalar in scalars]
-    return Match(spec, operands, numbers, result)
+    scalars = [beneath_wide_casts(scalar.node) for scalar in layer.scalars]
+    return Match(spec, operands, weights, scalars, result, addend)

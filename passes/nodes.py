@@ -1,9 +1,11 @@
 """Questions about the nodes of an ATen graph."""
 
 import math
+import operator
 import re
+from collections.abc import Callable, Iterable
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -12,6 +14,8 @@ from torch.fx import Node
 from moefuse.torch_internals import operator_name, size_expression
 
 Shape = tuple[sympy.Expr, ...]
+Choice = TypeVar("Choice")
+Result = TypeVar("Result")
 
 CAST = "prims::convert_element_type"
 # These keep the row-major order of the elements if they keep their number.
@@ -19,6 +23,8 @@ _RESHAPES = {
     *("aten::view", "aten::reshape", "aten::_unsafe_view", "aten::squeeze", "aten::unsqueeze"),
     *("aten::alias", "aten::clone", "aten::detach", "aten::expand", "aten::slice"),
 }
+# These read a node's metadata and not its values.
+METADATA_READERS = ("aten::sym_size", "aten::sym_numel", "aten::_assert_tensor_metadata")
 
 
 class Refusal(Exception):
@@ -27,6 +33,17 @@ class Refusal(Exception):
     def __init__(self, reason: str, node: Node | None = None) -> None:
         line = source_line(node) if node else ""
         super().__init__(f"{reason} ({line})" if line else reason)
+
+
+def first_accepted(attempt: Callable[[Choice], Result], choices: Iterable[Choice]) -> Result:
+    """If every choice is refused, the reason is that of the first."""
+    refusals = []
+    for choice in choices:
+        try:
+            return attempt(choice)
+        except Refusal as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
 
 
 def value_of(node: Node) -> torch.Tensor:
@@ -49,6 +66,37 @@ def input_of(node: Node, position: int = 0) -> Node:
     argument = node.args[position]
     assert isinstance(argument, Node)
     return argument
+
+
+def argument_of(node: Node, position: int, keyword: str, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(keyword, default)
+
+
+def consumers_of(node: Node) -> list[Node]:
+    """The users that read the node's values."""
+    return [
+        user
+        for user in node.users
+        if operator_name(user) not in METADATA_READERS
+        and (user.users or user.target is not operator.getitem)
+    ]
+
+
+def reach(
+    starts: Iterable[Node],
+    neighbours: Callable[[Node], Iterable[Node]],
+    stop: Callable[[Node], bool] = lambda _: False,
+) -> set[Node]:
+    """The nodes that paths from `starts` lead to. A path ends at a node that meets `stop`."""
+    reached: set[Node] = set()
+    pending = list(starts)
+    while pending:
+        for node in neighbours(pending.pop()):
+            if node not in reached:
+                reached.add(node)
+                if not stop(node):
+                    pending.append(node)
+    return reached
 
 
 def is_reshape(node: Node) -> bool:

@@ -1,14 +1,26 @@
-"""The sort and the histogram that feed a grouped GEMM, and the expert ids behind them."""
+"""Expert ids: where they come from, and the sort and the counts that feed a grouped GEMM."""
 
 import operator
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
-from moefuse.passes.arithmetic import number
-from moefuse.passes.nodes import CAST, Refusal, input_of, is_reshape, is_tensor, value_of
-from moefuse.passes.regions import ExpertGemm
+from moefuse.passes.arithmetic import constant_in, number
+from moefuse.passes.gemms import Dispatch, ExpertGemm
+from moefuse.passes.nodes import (
+    CAST,
+    Refusal,
+    argument_of,
+    input_of,
+    is_reshape,
+    is_tensor,
+    value_of,
+)
+from moefuse.passes.positions import elements_of, is_less, sizes_of
+from moefuse.passes.sums import accumulation
+from moefuse.passes.terms import ONE, ZERO, Size
 from moefuse.torch_internals import operator_name
 
 INDEX_DTYPES = (torch.int64, torch.int32)
@@ -23,7 +35,13 @@ def is_sort(node: Node) -> bool:
     return value_of(input_of(node)).dim() == 1 and not descending
 
 
+def is_arange(node: Node) -> bool:
+    is_iota = operator_name(node) == "prims::iota" and value_of(node).dtype in EXACT_FOR_IDS
+    return is_iota and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
+
+
 def _beneath_casts(node: Node) -> Node:
+    """Counts and masks keep their values in these dtypes."""
     while is_reshape(node) or (
         operator_name(node) == CAST and value_of(node).dtype in EXACT_FOR_IDS
     ):
@@ -31,23 +49,68 @@ def _beneath_casts(node: Node) -> Node:
     return node
 
 
-def counted_ids(ends: Node, experts: int) -> Node:
-    """The `ids` in `ends = cumsum(histc(ids, experts, 0, experts - 1))`."""
+class Count(NamedTuple):
+    """How often each expert occurs among `ids`."""
+
+    ids: Node
+    highest: float  # ids up to this one count towards the last expert, and later ones to none
+
+
+def count_behind(ends: Node, experts: int) -> Count:
+    """The count in `ends = count.cumsum(0)`."""
     running = _beneath_casts(ends)
-    if operator_name(running) == "aten::cumsum" and value_of(running).dim() == 1:
-        histogram = _beneath_casts(input_of(running))
-        exact = value_of(running).dtype in EXACT_FOR_IDS
-        if exact and operator_name(histogram) == "aten::histc":
-            bins, low, high = (number(each).value for each in (*histogram.args, 0, 0, 0)[1:4])
-            ids = input_of(histogram)
-            if (bins, low, high) == (experts, 0, experts - 1) and value_of(
-                ids
-            ).dtype in EXACT_FOR_IDS:
-                return ids
+    if operator_name(running) == "aten::cumsum" and sizes_of(running) == sizes_of(ends):
+        counts = _beneath_casts(input_of(running))
+        if count := _count_in(counts, experts):
+            if all(value_of(n).dtype in EXACT_FOR_IDS for n in (running, counts, count.ids)):
+                return count
     raise Refusal(
-        "the offsets of a grouped GEMM are not `histc(ids, experts, 0, experts - 1).cumsum(0)`",
+        "the offsets of a grouped GEMM are not the running count of each expert's slots: "
+        "use `histc(ids, experts, 0, experts - 1).cumsum(0)`",
         ends,
     )
+
+
+def _count_in(counts: Node, experts: int) -> Count | None:
+    ids = None
+    match operator_name(counts):
+        case "aten::histc":
+            bins, low, high = (number(each).value for each in (*counts.args, 0, 0, 0)[1:4])
+            if (bins, low) == (experts, 0) and high in (experts - 1, experts):
+                # The last bin is closed, and a range of 0 to 0 stands for that of the values.
+                return Count(input_of(counts), high or float("inf"))
+        case "aten::bincount" if argument_of(counts, 1, "weights") is None:
+            ids = input_of(counts)
+        case "aten::sum":
+            ids = _one_hot_sum(counts, experts)
+        case _ if (write := accumulation(counts)) and sizes_of(counts) == (experts,):
+            values = [constant_in(_beneath_casts(each)) for each in (write.base, write.source)]
+            ids = write.targets if values == [ZERO, ONE] else None
+    return Count(ids, experts - 1) if ids else None
+
+
+def one_hot(node: Node) -> tuple[Node, Node] | None:
+    """The ids and the range in `ids == arange(n)`."""
+    if operator_name(node) == "aten::eq" and is_tensor(node.args[1]):
+        for side in (0, 1):
+            if is_arange(_beneath_casts(classes := input_of(node, side))):
+                return input_of(node, 1 - side), classes
+    return None
+
+
+def _one_hot_sum(counts: Node, experts: int) -> Node | None:
+    mask = _beneath_casts(summed := input_of(counts))
+    if not (pair := one_hot(mask)) or elements_of(counts) != experts:
+        return None
+    (ids, classes), sizes = pair, sizes_of(summed)
+    reduced = [dim % len(sizes) for dim in argument_of(counts, 1, "dim") or range(len(sizes))]
+    kept = tuple(1 if dim in reduced else size for dim, size in enumerate(sizes))
+    # The ids and the range must lie along different dimensions, in either order.
+    by_class = ((1,) * len(sizes) + sizes_of(classes))[-len(sizes) :] == kept
+    apart = elements_of(mask) == elements_of(ids) * experts
+    in_place = sizes == sizes_of(mask) and max(kept) == experts
+    in_rows = sizes[-1] == kept[-1] == sizes_of(classes)[-1] == elements_of(classes) == experts
+    return ids if apart and (in_rows or (in_place and by_class)) else None
 
 
 def _lineage(ids: Node, experts: int) -> Iterator[Node]:
@@ -64,32 +127,52 @@ def _lineage(ids: Node, experts: int) -> Iterator[Node]:
             if not from_integers or value_of(ids).dtype not in EXACT_FOR_IDS:
                 return
         elif ids.target is operator.getitem and ids.args[1] == 0 and is_sort(input_of(ids)):
-            yield (ids := input_of(ids))
-        elif name == "aten::index" and (sort := _by_sorted_order(ids)):
-            yield sort
-        elif not is_reshape(ids):
+            ids = input_of(ids)
+        elif not is_reshape(ids) and not _is_in_sorted_order(ids):
             return
         ids = input_of(ids)
 
 
-def _by_sorted_order(index: Node) -> Node | None:
-    """The sort in `ids[ids.argsort()]`."""
-    match index.args[1]:
-        case [Node(target=operator.getitem, args=(Node() as sort, 1))] if is_sort(sort):
-            return sort
-    return None
+def _is_in_sorted_order(node: Node) -> bool:
+    """As in `ids[ids.argsort()]`."""
+    match operator_name(node), node.args[1:]:
+        case ("aten::index", ([Node() as order],)) | ("aten::gather", (_, Node() as order)):
+            return order.target is operator.getitem and is_sort(input_of(order))
+    return False
 
 
-def is_sorted(ids: Node, experts: int) -> bool:
-    return any(map(is_sort, _lineage(ids, experts)))
-
-
-def expert_ids(gemm: ExpertGemm) -> Node:
-    """The earliest node that holds the GEMM's ids. It is a guess, which reading then proves."""
-    experts = gemm.sizes[0]
-    *_, ids = _lineage(
-        counted_ids(gemm.selector, experts) if gemm.grouped else gemm.selector, experts
-    )
+def earliest_ids(ids: Node, experts: int) -> Node:
+    """The earliest node that holds these ids. It is a guess, which reading then proves."""
+    *_, ids = _lineage(ids, experts)
     if value_of(ids).is_floating_point():
         raise Refusal("expert ids must be integers", ids)
     return ids
+
+
+def selected_ids(gemm: ExpertGemm, experts: int) -> Node:
+    assert gemm.selector
+    grouped = gemm.dispatch is Dispatch.GROUPED
+    ids = count_behind(gemm.selector, experts).ids if grouped else gemm.selector
+    return earliest_ids(ids, experts)
+
+
+def distinct_choices(ids: Node, experts: int) -> Size | None:
+    """If the ids are valid by construction, the length of the runs in which they all differ."""
+    is_cut = operator_name(ids) == "aten::slice"  # any part of a ranking will do
+    source = input_of(ids) if is_cut else ids
+    if source.target is operator.getitem and source.args[1] == 1:
+        source = input_of(source)
+    elif operator_name(source) != "aten::argmax":
+        return None
+    match operator_name(source):
+        case "aten::argmax" | "aten::max":
+            dim, choices = argument_of(source, 1, "dim"), 1
+        case "aten::topk":
+            dim, choices = argument_of(source, 2, "dim", -1), sizes_of(ids)[-1]
+        case "aten::sort":
+            dim, choices = argument_of(source, 1, "dim", -1), sizes_of(ids)[-1]
+        case _:
+            return None
+    scores = sizes_of(input_of(source))
+    along_rows = dim in (-1, len(scores) - 1)
+    return choices if along_rows and is_less(scores[-1], experts + 1) else None

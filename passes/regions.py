@@ -1,128 +1,93 @@
-"""Find the expert GEMMs of a graph, and the region that each layer's GEMMs span."""
+"""Group the expert GEMMs of a graph into layers, and find where each layer may end."""
 
-import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
+from moefuse.passes.arithmetic import is_elementwise
+from moefuse.passes.gemms import (
+    MATRIX_PRODUCTS,
+    Dispatch,
+    ExpertGemm,
+    dense_gemm,
+    leading_indices,
+    sparse_gemm,
+)
 from moefuse.passes.nodes import (
     CAST,
     Refusal,
+    consumers_of,
     input_of,
     is_reshape,
+    is_tensor,
     label,
-    shape_of,
-    swaps_last_two,
+    reach,
     value_of,
 )
+from moefuse.passes.plumbing import distinct_choices, earliest_ids, one_hot, selected_ids
+from moefuse.passes.positions import elements_of, ratio, sizes_of
+from moefuse.passes.sums import accumulation, addends_of, is_sum, reduced_dim, row_write
+from moefuse.passes.views import size_in, viewed
 from moefuse.torch_internals import operator_name
 
-GROUPED_FALLBACK = "transformers::grouped_mm_fallback"
-GROUPED_GEMMS = ("aten::_grouped_mm", GROUPED_FALLBACK)
-_MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", *GROUPED_GEMMS)
-# These read a node's metadata and not its values.
-METADATA_READERS = ("aten::sym_size", "aten::sym_numel", "aten::_assert_tensor_metadata")
+_LOOKUPS = ("aten::index", "aten::gather", "aten::embedding")
 
 
-class ExpertGemm(NamedTuple):
-    """Each row of `rows` times one matrix of `stack`."""
-
-    rows: Node
-    stack: Node
-    transposed: bool  # the stack is [experts, inputs, outputs]
-    selector: Node  # each row's expert; where grouped, the row at which each expert ends
-    grouped: bool
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        """Experts, outputs and inputs. Kernels are specialised on these, so they become guards."""
-        experts, first, second = map(int, value_of(self.stack).shape)
-        return (experts, second, first) if self.transposed else (experts, first, second)
+class Ending(NamedTuple):
+    result: Node
+    sums: bool  # a layer with one expert for each token needs no sum
 
 
-def _beneath_views(matrices: Node, transposed: bool) -> tuple[Node, bool]:
-    while True:
-        if swaps_last_two(matrices):
-            transposed = not transposed
-        elif (
-            not is_reshape(matrices) or shape_of(input_of(matrices))[-2:] != shape_of(matrices)[-2:]
-        ):
-            return matrices, transposed
-        matrices = input_of(matrices)
+class Region(NamedTuple):
+    ups: list[ExpertGemm]
+    down: ExpertGemm
+    ids: Node
+    endings: list[Ending]  # the best first
+
+    def inside(self, result: Node) -> set[Node]:
+        """The GEMMs, the result, and all that lies between. Only the result may escape."""
+        gemms = [gemm.node for gemm in (*self.ups, self.down)]
+        after = reach(gemms, consumers_of, lambda node: node >= result).union(gemms)
+        between = reach([result], lambda node: after.intersection(node.all_input_nodes))
+        for node in sorted(between):
+            for user in consumers_of(node):
+                if user not in between and user is not result:
+                    raise Refusal(
+                        f"an intermediate result is also used by {label(user)}, outside the "
+                        "layer: a fused layer keeps only its output",
+                        node,
+                    )
+        return between | {result}
 
 
-def row_indices(node: Node) -> Node | None:
-    """The index tensor of an `index` or `index_put` that addresses the first dimension alone."""
-    indices: Any = node.args[1]
-    by_position = len(indices) == 1 and value_of(indices[0]).dtype.itemsize >= 4  # not a mask
-    return indices[0] if by_position else None
+def _is_product(node: Node) -> bool:
+    return operator_name(node) in MATRIX_PRODUCTS
 
 
-def expert_gemm(node: Node) -> ExpertGemm | None:
-    name = operator_name(node)
-    if name in GROUPED_GEMMS:
-        rows, stack, ends = (*node.args, node.kwargs.get("offs"))[:3]
-        assert isinstance(rows, Node) and isinstance(stack, Node)
-        if isinstance(ends, Node) and (value_of(rows).dim(), value_of(stack).dim()) == (2, 3):
-            swapped = swaps_last_two(stack)
-            return ExpertGemm(rows, input_of(stack) if swapped else stack, not swapped, ends, True)
-    if name == "aten::bmm":
-        for side in (0, 1):
-            chosen, transposed = _beneath_views(input_of(node, side), transposed=side == 1)
-            if operator_name(chosen) == CAST:
-                chosen, transposed = _beneath_views(input_of(chosen), transposed)
-            if operator_name(chosen) == "aten::index" and (ids := row_indices(chosen)):
-                if value_of(stack := input_of(chosen)).dim() == 3:
-                    return ExpertGemm(input_of(node, 1 - side), stack, transposed, ids, False)
-    return None
+def _downstream(gemm: Node) -> set[Node]:
+    def stop(node: Node) -> bool:  # a sum along a row, as in a norm, is read and then refused
+        along_rows = (
+            reduced_dim(node) is not None and reduced_dim(node) == _rank(input_of(node)) - 1
+        )
+        return _is_product(node) or (is_sum(node) and not along_rows)
+
+    return reach([gemm], consumers_of, stop)
 
 
-def _reach(
-    starts: Iterable[Node],
-    neighbours: Callable[[Node], Iterable[Node]],
-    stop: Callable[[Node], bool],
-) -> set[Node]:
-    """The nodes that paths from `starts` lead to. A path ends at a node that meets `stop`."""
-    reached: set[Node] = set()
-    pending = list(starts)
-    while pending:
-        for node in neighbours(pending.pop()):
-            if node not in reached:
-                reached.add(node)
-                if not stop(node):
-                    pending.append(node)
-    return reached
-
-
-def _consumers(node: Node) -> list[Node]:
-    return [
-        user
-        for user in node.users
-        if operator_name(user) not in METADATA_READERS
-        and (user.users or user.target is not operator.getitem)
-    ]
-
-
-def summed_dim(node: Node) -> int | None:
-    """The dimension that the node sums over, if that is a single one ahead of the last."""
-    dims: Any = node.args[1] if operator_name(node) == "aten::sum" and len(node.args) > 1 else None
-    if dims is None or len(dims) != 1:
-        return None
-    rank = value_of(input_of(node)).dim()
-    return dims[0] % rank if rank > 1 and dims[0] % rank < rank - 1 else None
-
-
-def _downstream(*gemms: Node) -> set[Node]:
-    def stop(node: Node) -> bool:
-        return operator_name(node) in _MATRIX_PRODUCTS or summed_dim(node) is not None
-
-    return _reach(gemms, _consumers, stop)
+def _rank(node: Node) -> int:
+    return value_of(node).dim()
 
 
 def layers_of(graph: Graph) -> Iterator[list[Node]]:
     """The graph's expert GEMMs, a layer at a time. Each layer's down projection comes last."""
-    pending = [node for node in graph.nodes if expert_gemm(node)]
+    products = [node for node in graph.nodes if _is_product(node)]
+    layers = [*_sparse_layers(products), *filter(None, map(_dense_layer, products))]
+    return iter(sorted(layers, key=lambda layer: layer[-1]))
+
+
+def _sparse_layers(products: list[Node]) -> Iterator[list[Node]]:
+    pending = [node for node in products if sparse_gemm(node)]
     feeds = {node: _downstream(node) for node in pending}
     while pending:
         down = next((node for node in pending if node in feeds[pending[0]]), pending[0])
@@ -131,33 +96,123 @@ def layers_of(graph: Graph) -> Iterator[list[Node]]:
         yield layer
 
 
-class Region(NamedTuple):
-    ups: list[ExpertGemm]
-    down: ExpertGemm
-    total: Node  # the sum over each token's slots
-    inside: set[Node]  # the GEMMs, and all that lies between them and the sum
+def _inputs(node: Node) -> list[Node]:
+    return node.all_input_nodes
+
+
+def _dense_layer(node: Node) -> list[Node] | None:
+    """Batched products are common. Two count as experts if they are masked, then summed."""
+    if not (down := dense_gemm(node)) or not (total := _total(down)):
+        return None
+    summed = down.experts_summed if total is node else size_in(addends_of(total))
+    if summed != sizes_of(down.stack)[0]:
+        return None
+
+    def is_smaller(other: Node) -> bool:  # than the activation, as the router's tensors are
+        return is_tensor(other) and not ratio(elements_of(other), elements_of(down.rows))
+
+    fed_by = {down.rows}
+    if not _is_product(down.rows):
+        fed_by = reach(fed_by, _inputs, lambda other: _is_product(other) or is_smaller(other))
+    ups = [other for other in sorted(fed_by) if not is_smaller(other) and dense_gemm(other, down)]
+    return [*ups, node] if ups and _mask_of([*ups, node], total) else None
+
+
+def _mask_of(gemms: list[Node], total: Node) -> Node | None:
+    """The last node ahead of a dense layer's sum that picks among its experts."""
+    down = dense_gemm(gemms[-1])
+    assert down
+    experts = sizes_of(down.stack)[0]
+
+    def picks(node: Node) -> bool:
+        if operator_name(node) == "aten::topk":
+            return sizes_of(input_of(node))[-1:] == (experts,)
+        return _ids_in(node) is not None and experts in sizes_of(node)
+
+    def stop(node: Node) -> bool:
+        of_tokens = _is_product(node) and node not in gemms and sizes_of(node)[-1] != experts
+        return picks(node) or of_tokens or node.op != "call_function"
+
+    return max(filter(picks, reach([total], _inputs, stop)), default=None)
+
+
+def _ids_in(mask: Node) -> Node | None:
+    match operator_name(mask):
+        case "aten::scatter" | "aten::scatter_add":
+            return input_of(mask, 2)
+        case "aten::index_put" if indices := leading_indices(mask):
+            return indices[-1]
+    pair = one_hot(mask)
+    return pair[0] if pair else None
+
+
+def _total(down: ExpertGemm) -> Node | None:
+    """The first sum that the experts' outputs reach."""
+    if down.experts_summed not in (1, None):
+        return down.node
+    return min(filter(is_sum, _downstream(down.node)), default=None)
 
 
 def region_of(gemms: list[Node]) -> Region:
-    *ups, down = filter(None, map(expert_gemm, gemms))
+    down = sparse_gemm(gemms[-1]) or dense_gemm(gemms[-1])
+    assert down
+    ups = [gemm for node in gemms[:-1] if (gemm := sparse_gemm(node) or dense_gemm(node, down))]
     if not ups:
         raise Refusal(
             "this expert GEMM feeds no second one: a layer has an up and a down projection"
         )
-    sums = [node for node in _downstream(gemms[-1]) if summed_dim(node) is not None]
-    if not sums:
+    # Kernels are specialised on the sizes of the stacks, so these become guards.
+    *_, (experts, _, _) = ([*map(int, value_of(gemm.stack).shape)] for gemm in (*ups, down))
+    total = _total(down)
+    if down.dispatch is Dispatch.DENSE:
+        assert total
+        return Region(ups, down, _masking_ids(gemms, total, experts), [Ending(total, True)])
+    ids = selected_ids(down, experts)
+    endings = [Ending(total, True)] if total else []
+    if sizes_of(ids)[1:] == () or sizes_of(ids)[-1] == 1 or distinct_choices(ids, experts) == 1:
+        tail = _tail(down.node)
+        unsummed = [Ending(node, False) for node in reversed(tail)]
+        follows = total is down.node or total in tail[-1].users
+        endings = endings + unsummed if follows else unsummed + endings
+    if not endings:
         raise Refusal(
             "the experts' outputs reach no sum over a token's slots: "
             "end the layer with `.view(tokens, top_k, -1).sum(1)`"
         )
-    total, after = min(sums), _downstream(*gemms) | set(gemms)
-    inside = _reach([total], lambda node: after.intersection(node.all_input_nodes), lambda _: False)
-    for node in sorted(inside):
-        for user in _consumers(node):
-            if user not in inside and user is not total:
-                raise Refusal(
-                    f"an intermediate result is also used by {label(user)}, outside the layer: "
-                    "a fused layer keeps only its output",
-                    node,
-                )
-    return Region(ups, down, total, inside)
+    return Region(ups, down, ids, endings)
+
+
+def _masking_ids(gemms: list[Node], total: Node, experts: int) -> Node:
+    mask = _mask_of(gemms, total)
+    ids = _ids_in(mask) if mask else None
+    if not ids or not distinct_choices(ids := earliest_ids(ids, experts), experts):
+        raise Refusal(
+            "every expert runs on every token, and nothing proves that a token keeps top_k "
+            "different ones: scatter the indices of a `topk` that is in the same graph",
+            mask,
+        )
+    return ids
+
+
+def _tail(down: Node) -> list[Node]:
+    """The down projection, then the steps after it that may add its bias, weigh it or unsort it."""
+    tail = [down]
+    while len(users := consumers_of(tail[-1])) == 1 and _may_finish(users[0], tail[-1]):
+        tail += users
+    return tail
+
+
+def _may_finish(node: Node, rows: Node) -> bool:
+    name = operator_name(node)
+    if name == "aten::add":  # a residual or a shared expert is not looked up by id
+        others = [other for other in node.all_input_nodes if other is not rows]
+        return any(operator_name(_beneath_views(other)) in _LOOKUPS for other in others)
+    weighs = name in ("aten::mul", "aten::div", "aten::where", CAST) and is_elementwise(node)
+    unsorts = name in _LOOKUPS or (row_write(node) is not None and not accumulation(node))
+    return weighs or unsorts or is_reshape(node)
+
+
+def _beneath_views(node: Node) -> Node:
+    while source := viewed(node):
+        node = source
+    return node

@@ -6,6 +6,7 @@ from moefuse.ir.plan import Plan
 from moefuse.passes.builder import Builder, aten, erase_unused, size_arguments
 from moefuse.passes.matcher import Match, View
 from moefuse.passes.nodes import shape_of
+from moefuse.passes.weighing import build_weights
 from moefuse.runtime.operator import MOE
 
 
@@ -25,11 +26,16 @@ def replace(match: Match, plan: Plan) -> Node:
     sizes, build = size_arguments(match.result), Builder(match.result)
     operands = {name: _build_view(build, view) for name, view in match.operands.present().items()}
     operands["x"] = build.cast(operands["x"], match.spec.dtype)
+    if match.weights:
+        experts = match.spec.experts
+        operands["weights"] = build_weights(build, match.weights, operands["ids"], experts)
     if match.scalars:
         operands["scalars"] = build.gather_scalars(match.scalars)
     fused = result = build.call(MOE, *map(operands.get, match.operands._fields), plan.to_json())
     if shape_of(fused) != shape_of(match.result):
         result = build.call(aten.reshape.default, fused, sizes)
+    if match.addend:
+        result = build.call(aten.add.Tensor, match.addend, result)
     match.result.replace_all_uses_with(result)
     erase_unused(match.result)
     return fused

@@ -1,11 +1,16 @@
 """Terms: what a tensor holds for one arbitrary slot, in one arbitrary column."""
 
+import operator as python_operators
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import sympy
 from torch.fx import Node
+
+from moefuse.ir.formula import COMPARISONS
+
+Size: TypeAlias = int | sympy.Expr
 
 
 class _Interned(type):
@@ -32,11 +37,17 @@ class Symbol(Term):
 SLOT = Symbol("the slot")
 EXPERT = Symbol("the slot's expert id")
 UNDEFINED = Symbol("a value that the source leaves undefined")
+INPUT = Symbol("a column of the input")
+COLUMN = Symbol("a column of the activation")
+OUTPUT = Symbol("a column of the output")
 
 
 @dataclass(frozen=True, eq=False)
 class Constant(Term):
     value: float
+
+
+ZERO, ONE = Constant(0.0), Constant(1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +56,21 @@ class Quotient(Term):
 
     dividend: Term
     divisor: sympy.Expr
+
+
+class Digit(NamedTuple):
+    """`value % extent`."""
+
+    value: Term
+    extent: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Term):
+    """A whole number: `offset`, plus each digit times its stride."""
+
+    strides: frozenset[tuple[Digit, Size]]
+    offset: Size
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,12 +91,10 @@ class Rank(Term):
 
 @dataclass(frozen=True, eq=False)
 class Element(Term):
-    """`node.reshape(-1, width)[row, columns]`, for a node that is read no further."""
+    """`node.flatten()[position]`, for a node that is read no further."""
 
     node: Node
-    row: Term
-    width: int
-    columns: range
+    position: Position
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +103,7 @@ class Product(Term):
 
     stack: Node
     transposed: bool  # the node holds [experts, inputs, outputs]
-    expert: Term
+    expert: Position
     columns: range
     vector: Term
 
@@ -92,7 +116,9 @@ class Apply(Term):
     operands: tuple[Term, ...]
 
 
-def quotient(dividend: Term, divisor: int | sympy.Expr) -> Term:
+def quotient(dividend: Term, divisor: Size) -> Term:
+    if isinstance(dividend, Quotient):
+        return Quotient(dividend.dividend, sympy.expand(dividend.divisor * divisor))
     return dividend if divisor == 1 else Quotient(dividend, sympy.S(divisor))
 
 
@@ -118,6 +144,10 @@ def apply(operator: str, *operands: Term | float) -> Term:
             return Constant(float(bool(left and right)))
         case "or", (Constant(left), Constant(right)):
             return Constant(float(bool(left or right)))
+        case _, (Constant(left), Constant(right)) if operator in COMPARISONS:
+            return Constant(float(getattr(python_operators, operator)(left, right)))
         case "mul", (Constant(1.0), other) | (other, Constant(1.0)):
+            return other
+        case "div", (other, Constant(1.0)):
             return other
     return UNDEFINED if UNDEFINED in terms else Apply(operator, terms)

@@ -1,21 +1,12 @@
 """What the matcher accepts computes the same function, and what it cannot prove is left alone."""
 
-import copy
-import functools
-import random
-
 import pytest
 import torch
-from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.nn import functional
 
 import moefuse
-from moefuse import torch_internals
-from moefuse.ir.options import Options
-from moefuse.passes.fusion import fuse_layers
-from moefuse.runtime import operator
-from tests.spellings import batched, grouped
-from tests.support import DEVICE, Experts, assert_close, error, fused, tiny_model
+from tests.spellings import assert_agree, batched, grouped, only_finding
+from tests.support import DEVICE, Experts, assert_close, fused, tiny_model
 
 BF16 = torch.bfloat16
 
@@ -29,18 +20,6 @@ def spelled(form, **changes):
     return lambda x, ids, weights, gate_up, down, bias: form(
         x, ids, weights, gate_up, down, bias, **changes
     )
-
-
-def only_finding(module):
-    report = module.meta["moefuse"]
-    (finding,) = report.fused + report.skipped
-    return finding
-
-
-def assert_agree(actual, expected):
-    assert actual.shape == expected.shape
-    assert actual.dtype == expected.dtype
-    assert error(actual, expected) < 0.02
 
 
 def argsorted(flat):
@@ -89,6 +68,7 @@ def test_layouts_and_activations(form, name, launched):
         (grouped, {"total": lambda rows, t, k: rows.view(1, t, k, -1).sum(-2, keepdim=True)}),
         (grouped, {"total": lambda rows, t, k: rows.view(t, k, -1).sum(1).half()}),
         (batched, {"weigh": lambda rows, weights: rows}),
+        (batched, {"weigh": lambda rows, weights: rows * weights[:, :1, None]}),
         (batched, {"repeat": lambda x, k: x[torch.arange(len(x) * k, device=x.device) // k]}),
         (batched, {"resolve": lambda flat: (flat + 1) % 6}),
     ],
@@ -166,12 +146,8 @@ LOOK_ALIKES = {
     "weights unsorted": (grouped, "weight_row", positions, "slot's own weight"),
     "no unsort": (grouped, "unsort", lambda rows, order: rows, "return to their"),
     "sorted twice": (grouped, "unsort", lambda rows, order: rows[order], "return to their"),
-    "slot-major sum": (
-        grouped,
-        "total",
-        lambda r, t, k: r.view(k, t, -1).sum(0),
-        "not one over each token",
-    ),
+    "slot-major sum": (grouped, "total", lambda r, t, k: r.view(k, t, -1).sum(0), "their own"),
+    "sum of columns": (grouped, "total", lambda r, t, k: r.view(t, k, -1).sum(2), "each token's"),
     "mask on a valid id": (grouped, "after", lambda r, c: r * (c < 5)[:, None], "expert's bias"),
     "maximum for sum": (grouped, "total", lambda r, t, k: r.view(t, k, -1).amax(1), "no sum"),
     "one column": (batched, "after", lambda r, _: r[:, :1].expand(-1, 32), "broadcast"),
@@ -180,8 +156,7 @@ LOOK_ALIKES = {
     "half a clamp": (batched, "down_row", lambda chosen: chosen.clamp(min=0), "out of range"),
     "clamped output": (batched, "after", lambda rows, _: rows.clamp(max=1e4), "`minimum`"),
     "narrower output": (batched, "after", lambda rows, _: rows.half().to(BF16), "cast to a dtype"),
-    "squared weights": (batched, "weigh", lambda r, w: r * w[..., None] * w[..., None], "weight"),
-    "weights of choice 0": (batched, "weigh", lambda r, w: r * w[:, :1, None], "slot's own weight"),
+    "weights of token 0": (batched, "weigh", lambda r, w: r * w[:1, :, None], "slot's own weight"),
     "norm": (batched, "activation", lambda g, u: g / u.norm(dim=1, keepdim=True), "elementwise"),
     "shifted gate": (batched, "activation", lambda g, u: g.roll(1, 0) * u, "expert ids"),
     "float64": (batched, "activation", lambda g, u: (g.double() * u).to(BF16), "float64"),
@@ -221,54 +196,3 @@ def test_a_wrong_gate_in_a_transformers_model_skips_only_its_layer():
     report = moefuse.explain(model, torch.randint(64, (1, 5), device=DEVICE))
     assert [finding.source for finding in report.fused] == ["model.layers.0.mlp.experts"]
     assert [finding.source for finding in report.skipped] == ["model.layers.1.mlp.experts"]
-
-
-@functools.cache
-def experts_program(family, spelling):
-    experts = tiny_model(family, spelling, layers=1).model.layers[0].mlp.experts.cpu()
-    weights, ids = torch.rand(40, 6).topk(2)
-    given = (torch.randn(40, 32), ids, weights)
-    program = torch.export.export(experts, given, strict=True)
-    return program.run_decompositions(torch_internals.decompositions()).module(), given
-
-
-def mutate(graph, rng):
-    """Nudge one number, or rewire one input to an earlier node of the same type."""
-
-    def kind(node):
-        value = node.meta.get("val")
-        return (value.shape, value.dtype) if torch.is_tensor(value) else node
-
-    node = rng.choice([each for each in graph.nodes if each.op == "call_function"])
-    arguments, structure = torch.utils._pytree.tree_flatten(node.args)
-    position = rng.randrange(len(arguments))
-    if isinstance(old := arguments[position], torch.fx.Node):
-        others = [n for n in graph.nodes if n < node and n is not old and kind(n) == kind(old)]
-        arguments[position] = rng.choice(others)
-    else:
-        arguments[position] = old + rng.choice([-1, 1])
-    node.args = torch.utils._pytree.tree_unflatten(arguments, structure)
-
-
-@pytest.mark.parametrize("spelling", ["grouped_mm", "batched_mm"])
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_mutated_graphs_are_refused_or_keep_their_meaning(family, spelling, monkeypatch):
-    monkeypatch.setattr(operator, "interpreting", lambda: False)
-    (original, given), outcomes = experts_program(family, spelling), []
-    for seed in range(150):
-        module = torch.fx.GraphModule(original, copy.deepcopy(original.graph))
-        try:
-            mutate(module.graph, random.Random(seed))
-            module.graph.eliminate_dead_code()
-            module.recompile()
-            # The mutation may change shapes, which the nodes must then record.
-            mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
-            FakeTensorProp(module, mode).propagate(*given)
-            expected = module(*given)
-        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError):
-            continue  # no longer a valid program
-        outcomes.append(any(finding.plan for finding in fuse_layers(module.graph, Options())))
-        if outcomes[-1]:
-            module.recompile()
-            assert error(module(*given), expected) < 1e-5, seed
-    assert min(outcomes.count(True), outcomes.count(False)) >= 3

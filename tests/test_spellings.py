@@ -1,0 +1,247 @@
+"""Each way of writing a layer of experts is fused, and its look-alikes are not."""
+
+import pytest
+import torch
+from torch import einsum
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+
+import moefuse
+from moefuse import torch_internals
+from moefuse.ir.options import Options
+from moefuse.passes.fusion import fuse_layers
+from tests import families
+from tests.spellings import (
+    assert_agree,
+    dense,
+    gathered,
+    input_scaled,
+    keep,
+    routed_inputs,
+    scale,
+    scattered,
+    switched,
+    widened,
+)
+
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+def fuse(function, given, **options):
+    """The fused graph and its findings. One trace takes a third of the time of `moefuse.fuse`."""
+    module = make_fx(function, torch_internals.decompositions(), "fake")(*given)
+    module.graph.eliminate_dead_code()
+    findings = fuse_layers(module.graph, Options(**options))
+    module.recompile()
+    return module, findings
+
+
+def spelled(form, **changes):
+    return lambda x, scores, gate, up, down: form(x, scores, gate, up, down, **changes)
+
+
+def operators_in(module):
+    return {torch_internals.operator_name(node) for node in module.graph.nodes}
+
+
+def check_fused(function, given, launched, **options):
+    module, (finding,) = fuse(function, given, **options)
+    assert finding.plan, finding.reason
+    assert not operators_in(module) & {"aten::bmm", "aten::_grouped_mm"}
+    assert_agree(module(*given), function(*given), 1e-5 if given[0].dtype is FP32 else 0.02)
+    assert launched.layers == 1
+    return finding.plan.spec
+
+
+def positions(like):
+    return torch.arange(len(like), device=like.device)
+
+
+def one_hot(ids, experts=6):
+    return ids[..., None] == torch.arange(experts, device=ids.device)
+
+
+def vectors(chosen, rows):
+    return (chosen @ rows[..., None])[..., 0]
+
+
+def outputs(mid, down):
+    return einsum("tei,ehi->teh", mid, down)
+
+
+def marks(scores, ids):
+    return torch.zeros_like(scores, dtype=torch.bool).scatter(1, ids, True)
+
+
+def renormalised(kept):
+    return kept / kept.sum(-1, keepdim=True)
+
+
+def by_argmax(scores):
+    ids = scores.argmax(-1)
+    return scores[positions(scores), ids], ids
+
+
+def counted(add):
+    return lambda flat, experts: add(flat.new_zeros(experts), flat, torch.ones_like(flat))
+
+
+SPELLINGS = {
+    "gathered": (gathered, {}),
+    "gathered, matrix times vector": (
+        gathered,
+        {
+            "project": lambda x, chosen: vectors(chosen, x[:, None]),
+            "finish": lambda mid, chosen, w: (w[:, None] @ vectors(chosen, mid))[:, 0],
+        },
+    ),
+    "gathered, experts side by side": (
+        gathered,
+        {"project": lambda x, w: (x[:, None] @ w.flatten(1, 2).mT).view(w.shape[:3])},
+    ),
+    "gathered, summed by the down projection": (
+        gathered,
+        {"finish": lambda mid, chosen, w: einsum("tao,taio->ti", mid * w[..., None], chosen)},
+    ),
+    "gathered, summed with columns first": (
+        gathered,
+        {"finish": lambda mid, chosen, w: einsum("tza,tzha->th", mid * w[..., None], chosen)},
+    ),
+    "gathered, averaged": (gathered, {"finish": lambda mid, w2, _: vectors(w2, mid).mean(1)}),
+    "gathered, many factors": (
+        gathered,
+        {"finish": lambda m, w2, w: (vectors(w2, m) * w[..., None] * 2.5 / w[:, :1, None]).sum(1)},
+    ),
+    "scattered": (scattered, {}),
+    "scattered, weighed before": (scattered, {"before": scale, "after": keep}),
+    "scattered, weighed between": (scattered, {"between": scale, "after": keep}),
+    "scattered, weighed twice": (scattered, {"between": scale}),
+    "scattered, one-hot count": (scattered, {"count": lambda flat, e: one_hot(flat, e).sum(0)}),
+    "scattered, scatter_add count": (
+        scattered,
+        {"count": counted(lambda zeros, flat, ones: zeros.scatter_add(0, flat, ones))},
+    ),
+    "scattered, by index": (
+        scattered,
+        {
+            "count": counted(lambda zeros, flat, ones: zeros.index_add(0, flat, ones)),
+            "take": lambda x, token: x.index_select(0, token),
+            "add": lambda base, token, rows: base.index_add(0, token, rows),
+        },
+    ),
+    "scattered, index_put": (
+        scattered,
+        {"add": lambda base, token, rows: base.index_put((token,), rows, accumulate=True)},
+    ),
+    "scattered, in fp32": (
+        scattered,
+        {"add": lambda base, t, rows: base.float().index_add(0, t, rows.float()).to(base.dtype)},
+    ),
+    "scattered, onto a tensor": (scattered, {"base": torch.tanh}),
+    "dense": (dense, {}),
+    "dense, matmul": (
+        dense,
+        {
+            "project": lambda x, stack: x @ stack.mT,
+            "finish": lambda mid, down, kept: (mid @ down.mT * kept.T[..., None]).sum(0),
+        },
+    ),
+    "dense, one wide projection": (
+        dense,
+        {
+            "project": lambda x, w: (x @ w.flatten(0, 1).T).view(len(x), *w.shape[:2]),
+            "finish": lambda mid, down, kept: einsum("tei,ehi->th", mid * kept[..., None], down),
+        },
+    ),
+    "dense, masked scores": (dense, {"mask": lambda s, _, ids: renormalised(s * marks(s, ids))}),
+    "dense, one-hot mask": (dense, {"mask": lambda s, _, ids: s * one_hot(ids).sum(1)}),
+    "dense, one-hot any": (dense, {"mask": lambda s, _, ids: s.where(one_hot(ids).any(1), 0)}),
+    "dense, one-hot weights": (
+        dense,
+        {"mask": lambda _, w, ids: einsum("tk,tke->te", w, one_hot(ids).to(w.dtype))},
+    ),
+    "dense, assigned weights": (
+        dense,
+        {"mask": lambda s, w, ids: torch.zeros_like(s).index_put((positions(s)[:, None], ids), w)},
+    ),
+    "dense, masked softmax": (
+        dense,
+        {"mask": lambda s, w, ids: torch.full_like(s, -torch.inf).scatter(1, ids, w).softmax(1)},
+    ),
+    "dense, masked outputs": (
+        dense,
+        {
+            "mask": lambda s, _, ids: marks(s, ids),
+            "finish": lambda mid, down, kept: outputs(mid, down).where(kept[..., None], 0).sum(1),
+        },
+    ),
+    "input-scaled": (input_scaled, {}),
+    "input-scaled, GELU": (input_scaled, {"activation": lambda g, u: functional.gelu(g) * (u + 1)}),
+    "switched": (switched, {}),
+    "switched, gathered": (switched, {"unsort": None, "choose": by_argmax}),
+    "switched, scatter": (
+        switched,
+        {"unsort": lambda rows, o: torch.empty_like(rows).scatter(0, widened(o, rows), rows)},
+    ),
+    "switched, topk and a residual": (
+        switched,
+        {
+            "choose": lambda scores: [each[:, 0] for each in scores.topk(1)],
+            "finish": lambda rows, w, x: functional.rms_norm(x + rows * w[:, None], [32]),
+        },
+    ),
+}
+FORMS = [gathered, scattered, dense, input_scaled]
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings(name, launched):
+    form, changes = SPELLINGS[name]
+    check_fused(spelled(form, **changes), routed_inputs(3), launched)
+
+
+@pytest.mark.parametrize("form", [gathered, dense, input_scaled])
+def test_fp32(form, launched):
+    check_fused(spelled(form), routed_inputs(3, FP32), launched)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("tokens, top_k, experts", [(1, 1, 6), (1, 3, 6), (3, 1, 6), (2, 2, 2)])
+def test_sizes_that_coincide(form, tokens, top_k, experts, launched):
+    given = routed_inputs(tokens, experts=experts, width=32)
+    assert check_fused(spelled(form, top_k=top_k), given, launched).top_k == top_k
+
+
+@pytest.mark.parametrize("form", [*FORMS, switched])
+def test_one_graph_serves_every_token_count(form, launched):
+    findings = []
+
+    def compiler(module, _):
+        findings.extend(fuse_layers(module.graph, Options()))
+        module.recompile()
+        return torch_internals.make_boxed_func(module)
+
+    def function(x, scores, *stacks):
+        return form(x.flatten(0, 1), scores.flatten(0, 1), *stacks).view(x.shape)
+
+    table = torch_internals.decompositions()
+    backend = torch_internals.aot_autograd(fw_compiler=compiler, decompositions=table)
+    compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
+    for batch, length in ((3, 5), (2, 2)):
+        x, scores, *stacks = routed_inputs(batch * length)
+        given = (x.view(batch, length, -1), scores.view(batch, length, -1), *stacks)
+        assert_agree(compiled(*given), function(*given))
+    assert [finding.reason for finding in findings] == [None]
+    assert launched.layers == 2
+
+
+@pytest.mark.parametrize("dtype, tokens", [(BF16, (1, 1)), (FP32, (2, 3))])
+def test_llama4(dtype, tokens, launched):
+    block, given = families.build("llama4", dtype, tokens=tokens)[:2]
+    module = moefuse.fuse(torch.export.export(block, tuple(given)))
+    (finding,) = module.meta["moefuse"].fused
+    assert finding.plan.spec.weighing == "input"
+    assert not operators_in(module) & {"aten::bmm", "aten::scatter", "aten::repeat"}
+    for actual, expected in zip(module(*given), block(*given), strict=True):
+        assert_agree(actual, expected, 1e-5 if dtype is FP32 else 0.02)
+    assert launched.layers == 1
