@@ -24,8 +24,9 @@ from moefuse.ir.device import Device, describe
 from moefuse.ir.formula import Formula, Step
 from moefuse.ir.layout import Layouts
 from moefuse.ir.options import Options
-from moefuse.ir.plan import Plan, Schedule
+from moefuse.ir.plan import Plan
 from moefuse.ir.spec import MoeSpec, Operands, Pairing
+from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import Tactic, Tile
 from moefuse.passes.planner import legal_strategies, make_plan
 from moefuse.runtime.executor import Launcher, choose_kernels
@@ -116,7 +117,7 @@ def variations(plan: Plan, shape: Shape, tokens: int) -> Iterator[tuple[str, Tac
 def candidates(shape: Shape, tokens: int, gpu: Device) -> Iterator[tuple[Plan, str, Tactic]]:
     spec, rows = spec_of(shape), tokens * shape.top_k / shape.experts
     plausible = {Schedule.SLOT: tokens <= 8, Schedule.THIN: rows <= 128, Schedule.WIDE: rows >= 24}
-    for schedule, finalize in legal_strategies(spec, Options(deterministic=False)):
+    for schedule, finalize, _ in legal_strategies(spec, Options(deterministic=False)):
         if plausible[schedule]:
             plan = make_plan(spec, gpu, Options(False, schedule, finalize))
             for change, tactic in variations(plan, shape, tokens):

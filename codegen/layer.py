@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
+import sympy
 
-from moefuse.codegen.module import Entry, Kernel
-from moefuse.codegen.printer import call, print_activation, quoted, tuple_of
-from moefuse.ir.layout import PER_CALL_OPERANDS, Layouts
+from moefuse.codegen.module import EXAMPLE_TOKENS, Entry, Kernel
+from moefuse.codegen.printer import call, indent, print_activation, print_epilogue, quoted, tuple_of
+from moefuse.ir.layout import Layout, Layouts, is_read_in_place
 from moefuse.ir.plan import Regime, Stage
+from moefuse.ir.sizes import T
 from moefuse.ir.spec import MoeSpec, Pairing, Weighing
 from moefuse.ir.tactic import Tactic, Tile
 
@@ -39,12 +40,36 @@ class Side(NamedTuple):
         return call("Block", columns=tile.columns, weight_rows=self.weight_rows, depth=tile.depth)
 
 
+class Body(NamedTuple):
+    """A call of one of the functions under `kernels/`, and the launch that it needs."""
+
+    function: str
+    arguments: Mapping[str, object]
+    grid: str
+    result: str  # the tensor that it writes
+    warps: int = 4
+    stages: int = 1
+    shares_launch: bool = False  # it takes `programs`, so it can run on a part of the grid
+
+
 @dataclass(frozen=True)
 class Layer:
     spec: MoeSpec
     layouts: Layouts
     regime: Regime
     tactic: Tactic
+    is_shared: bool = False
+
+    @property
+    def shared(self) -> "Layer":
+        """The shared expert, as a layer with no ids and no sort."""
+        assert self.spec.shared and self.tactic.shared
+        return Layer(self.spec.shared, self.layouts, self.regime, self.tactic.shared, True)
+
+    def name(self, tensor: str) -> str:
+        if not self.is_shared or tensor == "x":
+            return tensor
+        return "shared_parts" if tensor == "out" else f"shared_{tensor}"
 
     @property
     def up(self) -> Side:
@@ -64,15 +89,22 @@ class Layer:
     @property
     def tile_capacity(self) -> str:
         """The most tiles that any routing can give."""
+        if self.is_shared:
+            return f"((tokens - 1) // {self.tactic.rows} + 1)"
         return f"min({self.slots}, {self.slots} // {self.tactic.rows} + {self.spec.experts})"
+
+    def _layout(self, tensor: str) -> Layout | None:
+        buffers = {buffer.name: Layout(buffer.dtype, ()) for buffer in self.regime.buffers}
+        known = {**self.layouts, **buffers, "out": Layout(self.spec.out_dtype, ())}
+        return known.get(self.name(tensor))
+
+    def holds(self, tensor: str) -> bool:
+        return self._layout(tensor) is not None
 
     def tensor(self, entry: Entry, name: str) -> str | None:
         """Declare an operand, a workspace buffer or `out`. Gives None if the layer has none."""
-        if layout := self.layouts.get(name):
-            return entry.pointer(name, layout.dtype, layout.aligned)
-        dtypes = {buffer.name: buffer.dtype for buffer in self.regime.buffers}
-        dtypes["out"] = self.spec.out_dtype
-        return entry.pointer(name, dtypes[name]) if name in dtypes else None
+        layout = self._layout(name)
+        return layout and entry.pointer(self.name(name), layout.dtype, layout.aligned)
 
     def routing(self, entry: Entry) -> str:
         return call(
@@ -87,13 +119,15 @@ class Layer:
     def projection(self, entry: Entry, side: Side) -> str:
         activates = side.stage is Stage.UP
         weighs = activates and self.spec.weighing is not Weighing.OUTPUT
+        if activates:
+            entry.functions.append(print_activation(self.name("activation"), self.spec.activation))
         return call(
             "Projection",
             stacks=tuple_of([self._weights(entry, side, name) for name in side.stacks]),
             columns=side.columns,
             depth=side.depth,
             pairing=quoted(side.pairing),
-            activation="activation" if activates else "no_activation",
+            activation=self.name("activation") if activates else "no_activation",
             scalars=self.tensor(entry, "scalars") if activates else None,
             weighing=quoted(self.spec.weighing) if weighs else None,
             weights=self.tensor(entry, "weights") if weighs else None,
@@ -103,13 +137,36 @@ class Layer:
         """The routing weights, unless the up projection has applied them."""
         return self.tensor(entry, "weights") if self.spec.weighing is Weighing.OUTPUT else None
 
+    def epilogue(self, entry: Entry) -> str:
+        spec, formula, inputs = self.spec, self.spec.epilogue, {}
+        for index, addend in enumerate(spec.addends):
+            width = spec.out_features if addend.per_column else 1
+            strides = (width * addend.per_token, int(addend.per_column))
+            data = self.tensor(entry, f"input{index}")
+            inputs[f"input{index}"] = call("Addend", data=data, load="load_addend", strides=strides)
+        if gate := self.tensor(entry, "token_gate"):
+            x = self.tensor(entry, "x")
+            inputs[gate] = call(
+                "TokenGate", data=gate, load="load_token_gate", x=x, hidden=spec.hidden
+            )
+        if formula:
+            entry.functions.append(print_epilogue("epilogue_formula", formula, list(inputs)))
+        return call(
+            "Epilogue",
+            out=self.tensor(entry, "out"),
+            columns=spec.out_features,
+            formula="epilogue_formula" if formula else "no_epilogue",
+            inputs=tuple_of(list(inputs.values())),
+            shared_parts=self.tensor(entry, "shared_parts"),
+        )
+
     def _weights(self, entry: Entry, side: Side, name: str) -> str:
-        bias = self.layouts.get(f"{name}_bias")
+        bias = self._layout(f"{name}_bias")
         tma = side.tile.tma
         return call(
             "Weights",
             data=self._weight_descriptor(entry, side, name) if tma else self.tensor(entry, name),
-            strides=self.layouts[name].strides,
+            strides=self.layouts[self.name(name)].strides,
             load="load_tma" if tma else "load_strided",
             bias=self.tensor(entry, f"{name}_bias"),
             bias_strides=bias.strides if bias else None,
@@ -117,7 +174,7 @@ class Layer:
 
     def _weight_descriptor(self, entry: Entry, side: Side, name: str) -> str:
         """The dimensions that `load_tma` expects, each as (size, stride, block)."""
-        layout = self.layouts[name]
+        layout = self.layouts[name := self.name(name)]
         expert_stride, row_stride, depth_stride = layout.strides
         experts = (self.spec.experts, expert_stride, 1)
         rows = (side.columns * side.pairing.rows_per_column, row_stride, side.weight_rows)
@@ -133,49 +190,50 @@ class Layer:
         argument = f"TensorDescriptor({name}, {shape}, {strides}, {block})"
         return entry.descriptor(name, layout.dtype, block, argument)
 
-    def finish(
-        self,
-        entry: Entry,
-        function: str,
-        arguments: Mapping[str, object],
-        *,
-        grid: str,
-        result: str,
-        warps: int,
-        stages: int = 1,
-        examples: dict[str, str] | None = None,
-    ) -> Kernel:
-        """Make `entry` a call of the body `function`, which writes the tensor `result`."""
+    def finish(self, entry: Entry, *bodies: Body, examples: dict[str, str] | None = None) -> Kernel:
+        """Make `entry` a call of the body. Of two bodies, each runs on its own part of the grid."""
+        *first, last = bodies
         dependent = self.tactic.dependent_launch
+
+        def text(body: Body, own: str, total: str) -> str:
+            programs = {"programs": call("Programs", own=own, total=total)}
+            arguments = {**body.arguments, **(programs if body.shares_launch else {})}
+            return call(body.function, **arguments, dependent_launch=dependent)
+
+        own, total = "tl.program_id(0)", "tl.num_programs(0)"
+        code = text(last, own, total)
+        if first:
+            split = entry.integer("split", first[0].grid)
+            head, rest = (
+                text(first[0], own, split),
+                text(last, f"{own} - split", f"{total} - split"),
+            )
+            # Triton merges branches that end alike, and then adds up their shared memory.
+            head += "\ntl.debug_barrier()"
+            code = f"if {own} < split:\n{indent(head)}\nelse:\n{indent(rest)}"
         return entry.finish(
-            call(function, **arguments, dependent_launch=dependent),
-            grid=grid,
-            options={"num_warps": warps, "num_stages": stages, "launch_pdl": dependent},
-            examples=self._examples(result) | (examples or {}),
-            result=result,
-            helper=print_activation(self.spec.activation) if result == "mid" else "",
+            code,
+            grid=" + ".join(body.grid for body in bodies),
+            warps=last.warps,
+            stages=last.stages,
+            dependent_launch=dependent,
+            examples=self._examples(last.result) | (examples or {}),
+            result=last.result,
         )
 
     def _examples(self, result: str) -> dict[str, str]:
-        spec = self.spec
-        per_call = {
-            "x": (f"tokens, {spec.hidden}", spec.dtype),
-            "mid": (f"{self.slots}, {spec.width}", spec.dtype),
-            "parts": (f"{self.slots}, {spec.out_features}", spec.dtype),
-            "sums": (f"tokens, {spec.out_features}", torch.float32),
-            "out": (f"tokens, {spec.out_features}", spec.out_dtype),
-            "scalars": (f"{spec.activation.scalars}", torch.float32),
-        }
-        if spec.weighted:
-            per_call["weights"] = (f"tokens, {spec.top_k}", self.layouts["weights"].dtype)
-        examples = {
-            name: f"torch.{'zeros' if name == result else 'randn'}({shape}, dtype={dtype})"
-            for name, (shape, dtype) in per_call.items()
-        }
-        for name, sizes in spec.operand_shapes(0).items():
-            if name not in PER_CALL_OPERANDS:
-                layout = self.layouts[name]
-                examples[name] = f"random_tensor({sizes}, {layout.strides}, {layout.dtype})"
+        spec, examples = self.spec, {}
+        tensors = {b.name: (b.shape, b.dtype) for b in self.regime.buffers}
+        tensors["out"] = ((T, spec.out_features), spec.out_dtype)
+        for name, shape in spec.operand_shapes(T).items():
+            tensors[name] = (shape, self.layouts[name].dtype)
+        for name, (sizes, dtype) in tensors.items():
+            shape = tuple(int(sympy.S(size).subs(T, EXAMPLE_TOKENS)) for size in sizes)
+            if is_read_in_place(name):
+                examples[name] = f"random_tensor({shape}, {self.layouts[name].strides}, {dtype})"
+            else:
+                fill = "zeros" if name == result else "randn"
+                examples[name] = f"torch.{fill}({shape}, dtype={dtype})"
         id_dtype = self.layouts["ids"].dtype
         examples["ids"] = f"torch.randint({spec.experts}, (tokens, {spec.top_k})).to({id_dtype})"
         for name in ("order", "places", "tiles"):

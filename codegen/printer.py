@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Mapping
 
 from moefuse.ir.formula import Formula, Operand, Step
 
@@ -44,29 +45,45 @@ TEMPLATES = {
     "round_bfloat16": "narrow({}, tl.bfloat16).to(tl.float32)",
     "round_float16": "narrow({}, tl.float16).to(tl.float32)",
 }
+# A router's last bit can decide between two experts, so it rounds as torch's own kernels do.
+EXACT_TEMPLATES = TEMPLATES | {
+    "div": "tl.div_rn({}, {})",
+    "exp": "exact_exp({})",
+    "sigmoid": "tl.div_rn(1.0, 1.0 + exact_exp(-{}))",
+}
 
 
-def _tile_of(value: str) -> str:
-    return f"tl.full(up.shape, {value}, tl.float32)"
+def print_step(step: Step, shape: str, templates: Mapping[str, str] = TEMPLATES) -> str:
+    """`shape` is that of a constant which has to be a tensor."""
+
+    def operand(value: Operand) -> str:
+        if isinstance(value, str):
+            return value
+        literal = repr(value) if math.isfinite(value) else f'float("{value}")'
+        # Triton would type a bare literal as fp64 where it is outside fp32's normal range.
+        ordinary = value == 0 or 1e-37 < abs(value) < 1e38
+        broadcasts = step.operator != "pow" and any(isinstance(o, str) for o in step.operands)
+        return literal if ordinary and broadcasts else f"tl.full({shape}, {literal}, tl.float32)"
+
+    return f"{step.name} = {templates[step.operator].format(*map(operand, step.operands))}"
 
 
-def _operand(operand: Operand, step: Step) -> str:
-    if isinstance(operand, str):
-        return operand
-    literal = repr(operand) if math.isfinite(operand) else f'float("{operand}")'
-    # Triton would type a bare literal as fp64 where it is outside fp32's normal range.
-    ordinary = operand == 0 or 1e-37 < abs(operand) < 1e38
-    meets_a_tensor = step.operator != "pow" and any(isinstance(each, str) for each in step.operands)
-    return literal if ordinary and meets_a_tensor else _tile_of(literal)
+def _print_function(signature: str, first_lines: list[str], formula: Formula, shape: str) -> str:
+    lines = [*first_lines, *(print_step(step, shape) for step in formula.steps)]
+    return f"@triton.jit\ndef {signature}:\n{indent(*lines, f'return {formula.result}')}"
 
 
-def print_activation(formula: Formula) -> str:
-    lines = [f"scalar{n} = {_tile_of(f'tl.load(scalars + {n})')}" for n in range(formula.scalars)]
-    for step in formula.steps:
-        operands = (_operand(operand, step) for operand in step.operands)
-        lines.append(f"{step.name} = {TEMPLATES[step.operator].format(*operands)}")
-    lines.append(f"return {formula.result}")
-    return f"@triton.jit\ndef activation(gate, up, scalars):\n{indent(*lines)}"
+def print_activation(name: str, formula: Formula) -> str:
+    scalars = [
+        f"scalar{index} = tl.full(up.shape, tl.load(scalars + {index}), tl.float32)"
+        for index in range(formula.scalars)
+    ]
+    return _print_function(f"{name}(gate, up, scalars)", scalars, formula, "up.shape")
+
+
+def print_epilogue(name: str, formula: Formula, inputs: list[str]) -> str:
+    unpacked = [f"{each} = inputs[{index}]" for index, each in enumerate(inputs)]
+    return _print_function(f"{name}(routed, shared, inputs)", unpacked, formula, "routed.shape")
 
 
 def indent(*lines: str) -> str:

@@ -1,6 +1,7 @@
 """`explain` and `dump`: what the backend would make of a model, without compiling it."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,18 @@ from torch.fx import GraphModule, Node
 from moefuse import torch_internals
 from moefuse.backend import split_options
 from moefuse.codegen.assembler import assemble
+from moefuse.codegen.module import Kernel
+from moefuse.ir.device import Device
+from moefuse.ir.layout import Layouts
 from moefuse.ir.plan import Plan
-from moefuse.ir.spec import Operands
+from moefuse.ir.router import Router
 from moefuse.passes.fusion import Finding, fuse_layers, skip_layers
 from moefuse.passes.nodes import value_of
-from moefuse.report import Report, plan_text
+from moefuse.report import Report, plan_text, router_text
 from moefuse.runtime.executor import choose_kernels
 from moefuse.runtime.operands import layouts_of
-from moefuse.runtime.operator import GRADIENTS_NEEDED
+from moefuse.runtime.operator import GRADIENTS_NEEDED, call_parts, router_parts
+from moefuse.runtime.routing import router_kernels, router_tactic
 
 
 def _inspect(
@@ -68,19 +73,35 @@ def _write(path: Path, text: str) -> Path:
     return path
 
 
-def _write_plan(plan: Plan, call: Node, folder: Path) -> None:
+def _layouts(operands: Mapping[str, Node]) -> tuple[Layouts, int]:
+    """And the number of tokens."""
+    tensors = {name: value_of(node) for name, node in operands.items()}
+    layouts = layouts_of(tensors, lambda fake: int(fake.storage_offset()) * fake.itemsize)
+    return layouts, len(next(iter(tensors.values())))
+
+
+def _write_kernels(kernels: Sequence[Kernel], folder: Path) -> list[Path]:
+    return [_write(folder / f"{kernel.name}.py", kernel.source) for kernel in kernels]
+
+
+def _write_plan(plan: Plan, call: Node, folder: Path) -> list[Path]:
     _write(folder / "plan.json", plan.to_json(indent=2))
     _write(folder / "plan.txt", plan_text(plan))
-    operands = Operands(*call.args[:-1]).present()
-    tensors = {name: value_of(node) for name, node in operands.items() if isinstance(node, Node)}
-    layouts = layouts_of(tensors, lambda fake: int(fake.storage_offset()) * fake.itemsize)
-    traced, paths = len(tensors["x"]), []
+    operands, _, extras = call_parts(call.args)
+    (layouts, traced), paths = _layouts(operands.present() | extras), []
     for regime in plan.regimes:
         tokens = traced if traced and plan.regime(traced) is regime else regime.first_token
-        place = folder / f"tokens_{tokens}_{regime.schedule}"
-        for kernel in choose_kernels(plan, layouts, plan.device, tokens):
-            paths.append(_write(place / f"{kernel.name}.py", kernel.source))
-    assemble(paths, plan.device.arch)
+        kernels = choose_kernels(plan, layouts, plan.device, tokens)
+        paths += _write_kernels(kernels, folder / f"tokens_{tokens}_{regime.schedule}")
+    return paths
+
+
+def _write_router(router: Router, call: Node, gpu: Device, folder: Path) -> list[Path]:
+    _write(folder / "router.json", router.to_json(indent=2))
+    _write(folder / "router.txt", router_text(router))
+    layouts, tokens = _layouts(router_parts(*call.args))  # type: ignore[arg-type]
+    kernels = router_kernels(router, layouts, router_tactic(router, layouts, gpu, tokens or 1))
+    return _write_kernels(kernels, folder / f"tokens_{tokens or 1}")
 
 
 def dump(
@@ -107,8 +128,16 @@ def dump(
     for stage, texts in listings.items():
         for number, text in enumerate(texts):
             _write(root / f"graph_{number}" / f"{stage}.txt", text)
+    kernels: dict[int, list[Path]] = defaultdict(list)
     for number, plan in enumerate(report.plans):
         call = next(finding.node for finding in report.fused if finding.plan == plan)
         assert call is not None
-        _write_plan(plan, call, root / f"plan_{number}")
+        kernels[plan.device.arch] += _write_plan(plan, call, root / f"plan_{number}")
+    for number, router in enumerate(report.routers):
+        finding = next(finding for finding in report.fused if finding.router == router)
+        assert finding.plan and finding.router_node
+        gpu, folder = finding.plan.device, root / f"router_{number}"
+        kernels[gpu.arch] += _write_router(router, finding.router_node, gpu, folder)
+    for arch, paths in kernels.items():
+        assemble(paths, arch)
     return report

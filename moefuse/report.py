@@ -1,6 +1,7 @@
 """What was fused and what was skipped, as data and as a table."""
 
 import io
+import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from moefuse.ir.plan import Plan
+from moefuse.ir.router import Router
 from moefuse.ir.serial import dtype_name
 from moefuse.ir.sizes import T
 from moefuse.passes.fusion import Finding
@@ -35,7 +37,8 @@ def _regime_rows(plan: Plan) -> Iterator[list[str]]:
         # The exact size has a ceiling for each buffer's alignment, and is long. It is near a line.
         fixed, far = (int(regime.workspace_bytes.subs(T, count)) for count in (0, 2**20))
         size = f"{round((far - fixed) / 2**20):,} T" + (f" + {fixed:,}" if fixed else "")
-        yield [str(first) if first == last else tokens, regime.schedule, regime.finalize, size]
+        choices = filter(None, [regime.schedule, regime.finalize, regime.sharing])
+        yield [str(first) if first == last else tokens, *choices, size]
 
 
 def plan_text(plan: Plan) -> str:
@@ -48,9 +51,25 @@ def plan_text(plan: Plan) -> str:
         *(["biases"] if spec.biases else []),
         f"for {plan.device.name}",
     ]
-    header = ["tokens (T)", "schedule", "finalize", "workspace bytes, about"]
-    regimes = table_text(header, _regime_rows(plan))
-    return f"{', '.join(traits)}\nactivation: {spec.activation}\n\n{regimes}"
+    lines = [", ".join(traits), f"activation: {spec.activation}"]
+    if spec.shared:
+        lines.append(f"shared expert, {spec.shared.width} wide: {spec.shared.activation}")
+    if spec.epilogue:
+        lines.append(f"epilogue: {spec.epilogue}")
+    choices = ["schedule", "finalize", *(["sharing"] if spec.shared else [])]
+    regimes = table_text(["tokens (T)", *choices, "workspace bytes, about"], _regime_rows(plan))
+    return "\n".join([*map(_wrapped, lines), "", regimes])
+
+
+def router_text(router: Router) -> str:
+    projection = (
+        f"{router.hidden} -> {router.experts} logits" if router.experts else "no projection"
+    )
+    return f"{projection}\n{_wrapped(str(router))}"
+
+
+def _wrapped(line: str) -> str:
+    return textwrap.fill(line, TABLE_WIDTH, subsequent_indent="  ")
 
 
 @dataclass(frozen=True)
@@ -67,6 +86,10 @@ class Report:
         """Each distinct plan once."""
         return list(dict.fromkeys(finding.plan for finding in self.fused if finding.plan))
 
+    @property
+    def routers(self) -> list[Router]:
+        return list(dict.fromkeys(finding.router for finding in self.fused if finding.router))
+
     def __str__(self) -> str:
         if not self.fused and not self.skipped:
             return (
@@ -74,15 +97,20 @@ class Report:
                 "GEMM, or with bmm on indexed weights; in transformers, load the model with "
                 'experts_implementation="grouped_mm".'
             )
-        outcomes = {plan: f"fused, plan {number}" for number, plan in enumerate(self.plans)}
-        rows = [
-            [f.kind, f.source, outcomes[f.plan] if f.plan else f"skipped: {f.reason}"]
-            for f in self.fused + self.skipped
-        ]
+        plans, routers = self.plans, self.routers
+
+        def outcome(finding: Finding) -> str:
+            if finding.plan is None:
+                return f"skipped: {finding.reason}"
+            router = f", router {routers.index(finding.router)}" if finding.router else ""
+            return "; ".join([f"fused, plan {plans.index(finding.plan)}{router}", *finding.notes])
+
+        rows = [[each.kind, each.source, outcome(each)] for each in self.fused + self.skipped]
         sections = [
             f"{len(self.fused)} fused, {len(self.skipped)} skipped",
             table_text(["kind", "source", "outcome"], rows),
-            *(f"Plan {number}: {plan_text(plan)}" for number, plan in enumerate(self.plans)),
+            *(f"Plan {number}: {plan_text(plan)}" for number, plan in enumerate(plans)),
+            *(f"Router {number}: {router_text(each)}" for number, each in enumerate(routers)),
         ]
         return "\n\n".join(sections)
 

@@ -50,22 +50,26 @@ class _Decompositions(dict[Any, Callable[..., Any]]):
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Inductor's, less the one that can turn an expert GEMM into a multiply and a sum."""
+    """Inductor's, less those that can turn a matrix product into a multiply and a sum."""
     from torch._inductor.decomposition import select_decomp_table
 
     table = _Decompositions(select_decomp_table())
-    del table[aten.bmm.default]
+    for product in (aten.bmm.default, aten.mm.default, aten.addmm.default):
+        del table[product]
     return table
 
 
-def _decompose_remaining_bmm(graph: Graph) -> None:
+def _decompose_remaining_products(graph: Graph) -> None:
     from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
 
-    if inductor_config.coordinate_descent_tuning:
-        for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
-            match = CallFunctionVarArgs(aten.bmm.default).match(node)
-            assert isinstance(match, Match)
-            match.replace_by_example(torch.bmm, node.args)
+    if not inductor_config.coordinate_descent_tuning:
+        return
+    for product in (aten.bmm.default, aten.mm.default):
+        for node in graph.find_nodes(op="call_function", target=product):
+            if 1 in map(size_expression, node.meta["val"].shape[-2:]):
+                match = CallFunctionVarArgs(product).match(node)
+                assert isinstance(match, Match)
+                match.replace_by_example(lambda a, b, f=product: f(a, b), node.args)
 
 
 @functools.cache
@@ -87,7 +91,7 @@ class _InductorPass(CustomGraphPass):
         for earlier in self.earlier:
             earlier(graph)
         self.rewrite(graph)
-        _decompose_remaining_bmm(graph)
+        _decompose_remaining_products(graph)
 
     def uuid(self) -> object:
         keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.earlier]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,13 @@ from moefuse.passes.terms import Apply, Constant, Term, apply
 from moefuse.torch_internals import operator_name, size_expression
 
 ROUNDINGS = {dtype: f"round_{dtype_name(dtype)}" for dtype in (torch.bfloat16, torch.float16)}
+
+
+@dataclass(frozen=True, eq=False)
+class Along(Apply):
+    """One of a router's operators on whole rows."""
+
+    sizes: tuple[int, ...]
 
 
 def _power(base: Term, exponent: Term) -> Term:
@@ -74,6 +82,12 @@ def elementwise(node: Node, read: Callable[[Any], Term]) -> Term:
         raise Refusal(f"{label(node)} computes in {dtype}: keep to 16-bit or 32-bit floats", node)
     if name == CAST:
         return _cast(node, read(node.args[0]))
+    return arithmetic(node, read)
+
+
+def arithmetic(node: Node, read: Callable[[Any], Term]) -> Term:
+    """The term of an elementwise node other than a cast, whatever its dtype."""
+    name, dtype = operator_name(node), value_of(node).dtype
     keywords = {key: read(value) for key, value in node.kwargs.items() if value is not None}
     term = _RULES[name](*map(read, node.args), **keywords)
     # Sums and products of masks saturate.
@@ -115,19 +129,21 @@ def inputs_of(term: Term, is_input: Callable[[Term], bool]) -> list[Term]:
     return found
 
 
-def formula_of(term: Term, inputs: Mapping[Term, str], scalars: Sequence[Term]) -> Formula:
-    names = {**inputs, **{scalar: f"scalar{index}" for index, scalar in enumerate(scalars)}}
+def steps_of(
+    terms: Sequence[Term], names: Mapping[Term, str]
+) -> tuple[tuple[Step, ...], list[str]]:
+    """The code that computes the terms from those that have names, and the names of its results."""
     steps: list[Step] = []
 
-    def step(operator: str, *operands: Operand) -> str:
-        steps.append(Step(f"v{len(steps)}", operator, operands))
+    def step(operator: str, *operands: Operand, sizes: tuple[int, ...] = ()) -> str:
+        steps.append(Step(f"v{len(steps)}", operator, operands, sizes))
         return steps[-1].name
 
     def is_predicate(part: Term) -> bool:
         return isinstance(part, Apply) and part.operator in PREDICATES
 
     @functools.cache
-    def emit(part: Term, as_predicate: bool = False) -> Operand:
+    def emit(part: Term, as_predicate: bool) -> Operand:
         if as_predicate != is_predicate(part):
             other = emit(part, not as_predicate)
             return step("ne", other, 0.0) if as_predicate else step("where", other, 1.0, 0.0)
@@ -138,8 +154,14 @@ def formula_of(term: Term, inputs: Mapping[Term, str], scalars: Sequence[Term]) 
         assert isinstance(part, Apply)
         conditions = {"where": 1, "not": 1, "and": 2, "or": 2}.get(part.operator, 0)
         operands = [emit(each, index < conditions) for index, each in enumerate(part.operands)]
-        return step(part.operator, *operands)
+        return step(part.operator, *operands, sizes=part.sizes if isinstance(part, Along) else ())
 
-    result = emit(term)
-    assert isinstance(result, str)
-    return Formula(tuple(steps), result, len(scalars))
+    results = [emit(term, False) for term in terms]
+    named = [each if isinstance(each, str) else step("add", each, 0.0) for each in results]
+    return tuple(steps), named
+
+
+def formula_of(term: Term, inputs: Mapping[Term, str], scalars: Sequence[Term]) -> Formula:
+    names = {**inputs, **{scalar: f"scalar{index}" for index, scalar in enumerate(scalars)}}
+    steps, (result,) = steps_of([term], names)
+    return Formula(steps, result, len(scalars))

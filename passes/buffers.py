@@ -5,15 +5,18 @@ from dataclasses import replace
 import sympy
 import torch
 
-from moefuse.ir.plan import Buffer, Finalize, Schedule, Stage
+from moefuse.ir.plan import Buffer, Stage
 from moefuse.ir.sizes import T
 from moefuse.ir.spec import MoeSpec
+from moefuse.ir.strategy import Finalize, Schedule, Sharing
 from moefuse.ir.tactic import MIN_TILE_ROWS, SORT_PROGRAMS, sort_bins
 
 BUFFER_ALIGNMENT = 512  # that of torch's CUDA allocator
 
 
-def required_buffers(spec: MoeSpec, schedule: Schedule, finalize: Finalize) -> list[Buffer]:
+def required_buffers(
+    spec: MoeSpec, schedule: Schedule, finalize: Finalize, sharing: Sharing | None = None
+) -> list[Buffer]:
     def buffer(
         name: str, dtype: torch.dtype, shape: list[sympy.Expr], born: Stage, last_read: Stage
     ) -> Buffer:
@@ -21,6 +24,14 @@ def required_buffers(spec: MoeSpec, schedule: Schedule, finalize: Finalize) -> l
 
     slots, index = T * spec.top_k, torch.int32
     buffers = [buffer("mid", spec.dtype, [slots, spec.width], Stage.UP, Stage.DOWN)]
+    if spec.shared:
+        # On a side stream they may be in use at any time before the last kernel.
+        aside = sharing is Sharing.OVERLAP
+        life = (Stage.COUNT, Stage.FINISH) if aside else (Stage.UP, Stage.DOWN)
+        buffers.append(buffer("shared_mid", spec.dtype, [T, spec.shared.width], *life))
+        if aside or schedule is not Schedule.SLOT:
+            life = (Stage.COUNT if aside else Stage.DOWN, Stage.FINISH)
+            buffers.append(buffer("shared_parts", spec.dtype, [T, spec.out_features], *life))
     if schedule is Schedule.SLOT:
         return buffers
 
@@ -36,7 +47,7 @@ def required_buffers(spec: MoeSpec, schedule: Schedule, finalize: Finalize) -> l
             buffer("places", index, [slots], Stage.SORT, Stage.FINISH),
             buffer("parts", spec.dtype, [slots, spec.out_features], Stage.DOWN, Stage.FINISH),
         ]
-    elif spec.out_dtype is not torch.float32:
+    elif not spec.is_plain_fp32_sum:
         # It is zeroed ahead of the first kernel, so that the launches form one chain.
         shape = [T, spec.out_features]
         buffers.append(buffer("sums", torch.float32, shape, Stage.COUNT, Stage.FINISH))

@@ -38,6 +38,16 @@ class Builder:
         is_so = shape_of(node)[1:] == (width,)
         return node if is_so else self.call(aten.reshape.default, node, [-1, width])
 
+    def transposed(self, matrix: Node, needed: bool) -> Node:
+        return self.call(aten.permute.default, matrix, [1, 0]) if needed else matrix
+
+    def operand(self, node: Node, width: int) -> Node:
+        """The node as rows on the anchor's device."""
+        value = value_of(node)
+        if value.device != value_of(self.anchor).device or value.dtype is torch.float64:
+            node = self.gather_scalars([node])
+        return self.rows(node, width)
+
     def gather_scalars(self, scalars: list[Node]) -> Node:
         # Python floats arrive as 0-d CPU tensors. A product moves those with no copy to wait for.
         where = {"dtype": torch.float32, "device": value_of(self.anchor).device}
@@ -59,9 +69,31 @@ def size_arguments(node: Node) -> list[int | Node]:
     return sizes
 
 
-def erase_unused(last: Node) -> None:
-    """Erase the node, and all that only it needed."""
-    pending = {last}
+def hoist(node: Node, user: Node) -> None:
+    """Move the node ahead of `user`, with whatever it needs."""
+    late: set[Node] = set()
+    pending = [node]
+    while pending:
+        if (each := pending.pop()) > user and each not in late:
+            late.add(each)
+            pending += each.all_input_nodes
+    for each in sorted(late):
+        user.prepend(each)
+
+
+def live_users(node: Node) -> list[Node]:
+    """A user with several results, such as a split, counts as those of them that are used."""
+    users = (user for user in node.users if not _is_leftover(user))
+    return [each for user in users for each in (live_users(user) if _has_results(user) else [user])]
+
+
+def _has_results(node: Node) -> bool:
+    return node.op == "call_function" and isinstance(node.meta.get("val"), tuple | list)
+
+
+def erase_unused(*nodes: Node) -> None:
+    """Erase the nodes, and all that only they needed."""
+    pending = set(nodes)
     while pending:
         pending.remove(node := max(pending))
         checks = [user for user in node.users if _is_leftover(user)]

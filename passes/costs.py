@@ -6,14 +6,14 @@ The constants were fitted on an H100. They only have to rank the schedules.
 from typing import NamedTuple
 
 import sympy
-import torch
 
 from moefuse.ir.device import Device
-from moefuse.ir.plan import Finalize, Schedule
 from moefuse.ir.sizes import T
 from moefuse.ir.spec import MoeSpec
+from moefuse.ir.strategy import Finalize, Schedule, Sharing, Strategy
 
 LAUNCH_US = 2.0
+FORK_US = 3.0  # to leave for a side stream and to come back
 TRANSPOSED_SLOT_BANDWIDTH = 0.5  # its programs then read short pieces of many rows
 
 
@@ -55,25 +55,33 @@ def finalize_work(spec: MoeSpec, finalize: Finalize) -> tuple[int, sympy.Expr]:
     if finalize is Finalize.SEPARATE:
         return 1, outputs * (2 * spec.top_k * spec.dtype.itemsize + spec.out_dtype.itemsize)
     zero_and_add = 4 + 2 * 4 * spec.top_k  # an atomic add reads and writes
-    if spec.out_dtype is torch.float32:
+    if spec.is_plain_fp32_sum:
         return 1, outputs * zero_and_add
     return 2, outputs * (zero_and_add + 4 + spec.out_dtype.itemsize)
 
 
-def microseconds(
-    spec: MoeSpec, device: Device, transposed: bool, schedule: Schedule, finalize: Finalize
-) -> sympy.Expr:
+def _multiplying(spec: MoeSpec, device: Device, schedule: Schedule) -> sympy.Expr:
+    # The slot schedule uses no tensor cores, so its rate does not depend on the dtype.
+    peak = device.flops_per_us if schedule is Schedule.SLOT else device.matrix_rate(spec.dtype)
+    return flops(spec, schedule) / (peak * TRAITS[schedule].arithmetic)
+
+
+def microseconds(spec: MoeSpec, device: Device, transposed: bool, strategy: Strategy) -> sympy.Expr:
+    schedule, finalize, sharing = strategy
     traits = TRAITS[schedule]
     if transposed and schedule is Schedule.SLOT:
         traits = traits._replace(bandwidth=TRANSPOSED_SLOT_BANDWIDTH)
     launches, finalize_bytes = finalize_work(spec, finalize)
-    streaming = weight_bytes(spec, schedule) / (device.bytes_per_us * traits.bandwidth)
-    # The slot schedule uses no tensor cores, so its rate does not depend on the dtype.
-    peak = device.flops_per_us if schedule is Schedule.SLOT else device.matrix_rate(spec.dtype)
-    multiplying = flops(spec, schedule) / (peak * traits.arithmetic)
-    return (
-        traits.start_us
-        + LAUNCH_US * launches
-        + sympy.Max(streaming, multiplying, evaluate=False)
-        + finalize_bytes / device.bytes_per_us
-    )
+    fixed = traits.start_us + LAUNCH_US * launches
+    streamed, multiplying = weight_bytes(spec, schedule), _multiplying(spec, device, schedule)
+    if spec.shared:
+        # Folded, it takes the tiles of the routed experts. On a side stream it has its own.
+        has_own_tiles = sharing is Sharing.OVERLAP and schedule is not Schedule.SLOT
+        forms = [Schedule.THIN, Schedule.WIDE] if has_own_tiles else [schedule]
+        streamed += weight_bytes(spec.shared, schedule)
+        times = [_multiplying(spec.shared, device, form) for form in forms]
+        multiplying += sympy.Min(*times, evaluate=False)
+        fixed += FORK_US if sharing is Sharing.OVERLAP else 0
+    streaming = streamed / (device.bytes_per_us * traits.bandwidth)
+    overlapped = sympy.Max(streaming, multiplying, evaluate=False)
+    return fixed + overlapped + finalize_bytes / device.bytes_per_us

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator
 
 from moefuse.ir.device import Device
 from moefuse.ir.options import Options
-from moefuse.ir.plan import Finalize, Plan, Regime, Schedule
+from moefuse.ir.plan import Plan, Regime
 from moefuse.ir.sizes import as_function
 from moefuse.ir.spec import MoeSpec
+from moefuse.ir.strategy import Finalize, Schedule, Sharing, Strategy
 from moefuse.passes.buffers import pack, required_buffers
 from moefuse.passes.costs import microseconds
-
-Strategy = tuple[Schedule, Finalize]
 
 # Costs are compared at these token counts, four to an octave, and crossovers bisected between.
 SAMPLED_TOKENS = sorted({round(2 ** (step / 4)) for step in range(4 * 20 + 1)})
@@ -32,9 +31,11 @@ def legal_strategies(spec: MoeSpec, options: Options) -> list[Strategy]:
         (Schedule.SLOT, Finalize.OWNED),
         *itertools.product([Schedule.THIN, Schedule.WIDE], tiled),
     ]
+    sharings = [each for each in Sharing if options.sharing in (None, each)]
     return [
-        (schedule, finalize)
+        Strategy(schedule, finalize, sharing)
         for schedule, finalize in strategies
+        for sharing in (sharings if spec.shared else [None])
         if options.schedule in (None, schedule) and options.finalize in (None, finalize)
     ]
 
@@ -51,15 +52,15 @@ def _crossovers(best: Callable[[int], Strategy]) -> Iterator[int]:
 def make_plan(spec: MoeSpec, device: Device, options: Options, transposed: bool = False) -> Plan:
     """`transposed` says how the weights lie. It affects only speed: a plan suits any layout."""
     costs = {
-        strategy: as_function(microseconds(spec, device, transposed, *strategy))
+        strategy: as_function(microseconds(spec, device, transposed, strategy))
         for strategy in legal_strategies(spec, options)
     }
 
     def best(tokens: int) -> Strategy:
         return min(costs, key=lambda strategy: costs[strategy](tokens))
 
-    regimes = [
-        Regime(tokens, *best(tokens), *pack(required_buffers(spec, *best(tokens))))
-        for tokens in (1, *_crossovers(best))
-    ]
-    return Plan(spec, device, tuple(regimes))
+    def regime(tokens: int) -> Regime:
+        schedule, finalize, sharing = strategy = best(tokens)
+        return Regime(tokens, schedule, finalize, *pack(required_buffers(spec, *strategy)), sharing)
+
+    return Plan(spec, device, tuple(map(regime, (1, *_crossovers(best)))), options)

@@ -1,8 +1,8 @@
 """Running a plan on generated kernels."""
 
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,16 +12,20 @@ from moefuse.codegen.module import Kernel
 from moefuse.codegen.schedules import generate
 from moefuse.ir.device import Device, describe
 from moefuse.ir.layout import ALIGNMENT, Layout, Layouts
-from moefuse.ir.plan import Finalize, Plan, Regime
+from moefuse.ir.plan import Plan, Regime
 from moefuse.ir.spec import MoeSpec
+from moefuse.ir.strategy import Finalize
 from moefuse.ir.tactic import Tactic
-from moefuse.runtime.loader import interpreting, load
+from moefuse.runtime.loader import load
 from moefuse.runtime.operands import check_operands, layouts_of, make_dense
+from moefuse.runtime.streams import launch_all
 from moefuse.runtime.tactics import default_tactic
 from moefuse.runtime.workspace import Workspace
-from moefuse.torch_internals import current_stream
 
 REMEMBERED_CALLS = 4096
+
+Program = TypeVar("Program")
+Result = TypeVar("Result")
 
 
 @functools.cache
@@ -31,8 +35,8 @@ def _kernels(
     return generate(Layer(spec, dict(layouts), regime, tactic))
 
 
-def tf32_allowed(spec: MoeSpec) -> bool:
-    return spec.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+def tf32_allowed(dtype: torch.dtype = torch.float32) -> bool:
+    return dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def choose_kernels(
@@ -40,7 +44,7 @@ def choose_kernels(
 ) -> list[Kernel]:
     spec, regime = plan.spec, plan.regime(tokens)
     if tactic is None:
-        tactic = default_tactic(spec, layouts, regime, gpu, tokens, tf32_allowed(spec))
+        tactic = default_tactic(spec, layouts, regime, gpu, tokens, tf32_allowed(spec.dtype))
     return _kernels(spec, tuple(layouts.items()), regime, tactic)
 
 
@@ -49,58 +53,50 @@ class Launcher:
 
     def __init__(self, plan: Plan, tensors: dict[str, Tensor], tactic: Tactic | None = None):
         x, spec = tensors["x"], plan.spec
+        check_operands(spec, tensors)
         self.tokens, self.device = len(x), x.device
         self.out_shape, self.out_dtype = (self.tokens, spec.out_features), spec.out_dtype
         regime, layouts = plan.regime(self.tokens), layouts_of(tensors)
         gpu = describe(x.device) if x.is_cuda else plan.device
-        self.interpreted = interpreting()
         self.scatters = regime.finalize is Finalize.SCATTER
         self.workspace = Workspace(regime, self.tokens)
-        self.kernels = [
-            load(kernel, gpu.arch, x.device.index)
-            for kernel in choose_kernels(plan, layouts, gpu, self.tokens, tactic)
-        ]
+        kernels = choose_kernels(plan, layouts, gpu, self.tokens, tactic) if self.tokens else []
+        self.kernels = [load(kernel, gpu.arch, x.device.index) for kernel in kernels]
 
     def __call__(self, tensors: dict[str, Tensor]) -> Tensor:
         out = torch.empty(self.out_shape, dtype=self.out_dtype, device=self.device)
+        if not self.tokens:
+            return out
         values: dict[str, Any] = self.workspace.allocate(self.device)
         values.update(tensors, tokens=self.tokens, out=out)
-        # An fp32 result is its own accumulator.
-        sums = values.get("sums", out)
         if self.scatters:
-            sums.zero_()
-        if self.interpreted:
-            self._launch(values, None)
-        else:
-            with torch.cuda.device(index := self.device.index):
-                self._launch(values, current_stream(index))
-        return out if sums is out else out.copy_(sums)
-
-    def _launch(self, values: dict[str, Any], stream: int | None) -> None:
-        for kernel in self.kernels:
-            kernel.launch(values, stream)
+            values.get("sums", out).zero_()  # a plain fp32 result is its own accumulator
+        launch_all(self.kernels, values, self.device)
+        return out
 
 
-class Executor:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self._launchers: dict[Hashable, Launcher] = {}
+class Executor(Generic[Program, Result]):
+    """Runs a plan or a router, with one launcher for each kind of call."""
 
-    def __call__(self, tensors: dict[str, Tensor]) -> Tensor:
-        spec = self.plan.spec
+    def __init__(
+        self,
+        program: Program,
+        prepare: Callable[[Program, dict[str, Tensor]], Callable[[dict[str, Tensor]], Result]],
+    ) -> None:
+        self.program, self._prepare = program, prepare
+        self._launchers: dict[Hashable, Callable[[dict[str, Tensor]], Result]] = {}
+
+    def __call__(self, tensors: dict[str, Tensor]) -> Result:
         make_dense(tensors)
         key = (
-            tf32_allowed(spec),
+            tf32_allowed(),
             *[
                 (name, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT)
                 for name, t in tensors.items()
             ],
         )
         if (launcher := self._launchers.get(key)) is None:
-            check_operands(spec, tensors)
-            if not len(tensors["x"]):
-                return tensors["x"].new_empty(0, spec.out_features, dtype=spec.out_dtype)
             if len(self._launchers) >= REMEMBERED_CALLS:
                 self._launchers.clear()
-            launcher = self._launchers[key] = Launcher(self.plan, tensors)
+            launcher = self._launchers[key] = self._prepare(self.program, tensors)
         return launcher(tensors)

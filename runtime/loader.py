@@ -18,6 +18,7 @@ class LoadedKernel(NamedTuple):
     name: str
     bind: Callable[..., tuple[tuple[int, ...], tuple[Any, ...]]]
     entry: Any  # compiled or interpreted; either launches as entry[grid](*arguments)
+    on_side_stream: bool
 
     def launch(self, values: dict[str, Any], stream: int | None) -> None:
         """The interpreter has no stream."""
@@ -41,4 +42,4 @@ def load(kernel: Kernel, arch: int, device_index: int | None) -> LoadedKernel:
     path = get_cache_manager(digest).put(kernel.source, f"{kernel.name}.py", binary=False)
     module = import_file(Path(path))
     entry = getattr(module, kernel.name) if interpreting() else compile_entry(module, arch)
-    return LoadedKernel(kernel.name, module.bind, entry)
+    return LoadedKernel(kernel.name, module.bind, entry, kernel.on_side_stream)

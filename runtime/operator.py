@@ -1,10 +1,11 @@
-"""`torch.ops.moefuse.moe`, the one operator that a fused layer becomes.
+"""`torch.ops.moefuse.moe` and `route`, the operators that a layer and its router become.
 
-It carries its plan as a string, because no pass runs when Inductor finds a graph in its cache.
+Each carries its plan as a string, because no pass runs when Inductor finds a graph in its cache.
 """
 
 import functools
 import warnings
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch import Tensor
 
 from moefuse.ir.definition import moe_definition
 from moefuse.ir.plan import Plan
+from moefuse.ir.router import Router
 from moefuse.ir.spec import Operands
-from moefuse.runtime.executor import Executor
+from moefuse.runtime.executor import Executor, Launcher
 from moefuse.runtime.loader import interpreting
-from moefuse.runtime.operands import check_operands
+from moefuse.runtime.operands import check_operands, check_router_operands
+from moefuse.runtime.routing import RouterLauncher
 from moefuse.torch_internals import break_graph_at
 
 GRADIENTS_NEEDED = (
@@ -34,40 +37,100 @@ def needs_gradients(*tensors: Tensor | None) -> bool:
 
 
 @functools.cache
-def executor_for(plan: str) -> Executor:
-    return Executor(Plan.from_json(plan))
+def _executor(plan: str) -> Executor[Plan, Tensor]:
+    return Executor(Plan.from_json(plan), Launcher)
+
+
+@functools.cache
+def _router_executor(router: str) -> Executor[Router, list[Tensor]]:
+    return Executor(Router.from_json(router), RouterLauncher)
+
+
+def read_plan(text: str) -> Plan:
+    return _executor(text).program
+
+
+def read_router(text: str) -> Router:
+    return _router_executor(text).program
+
+
+def call_parts(arguments: Sequence[Any]) -> tuple[Operands[Any], str, dict[str, Any]]:
+    """The operands of a call of `moe`, its plan, and the operands of its epilogue."""
+    count = len(Operands._fields)
+    plan, *extras = arguments[count:]
+    names = read_plan(plan).spec.extra_operands
+    return Operands(*arguments[:count]), plan, _named(names, extras[0] or () if extras else ())
+
+
+def router_parts(operands: Sequence[Any], router: str) -> dict[str, Any]:
+    return _named(read_router(router).operand_shapes(0), operands)
+
+
+def _named(names: Collection[str], values: Sequence[Any]) -> dict[str, Any]:
+    if len(names) != len(values):
+        raise ValueError(f"this plan takes a list of {list(names)}, got {len(values)} tensors")
+    return dict(zip(names, values, strict=True))
+
+
+def _runs_kernels(tensors: dict[str, Tensor]) -> bool:
+    if needs_gradients(*tensors.values()):
+        warn_of_gradients()
+        return False
+    return next(iter(tensors.values())).is_cuda or interpreting()
 
 
 @torch.compiler.disable  # after a graph break, Dynamo would otherwise trace the launcher
 def _run(*arguments: Any) -> Tensor:
-    *tensors, plan = arguments
-    operands, executor = Operands(*tensors), executor_for(plan)
-    if needs_gradients(*tensors):
-        warn_of_gradients()
-    elif operands.x.is_cuda or interpreting():
-        return executor(operands.present())
-    check_operands(executor.plan.spec, operands.present())
-    return moe_definition(executor.plan.spec, operands)
+    operands, plan, extras = call_parts(arguments)
+    tensors, executor = operands.present() | extras, _executor(plan)
+    if _runs_kernels(tensors):
+        return executor(tensors)
+    check_operands(executor.program.spec, tensors)
+    return moe_definition(executor.program.spec, operands, extras)
+
+
+@torch.compiler.disable
+def _route(operands: list[Tensor], router: str) -> list[Tensor]:
+    tensors, executor = router_parts(operands, router), _router_executor(router)
+    if _runs_kernels(tensors):
+        return executor(tensors)
+    check_router_operands(executor.program, tensors)
+    return executor.program(tensors)
 
 
 def _infer_result(*arguments: Any) -> Tensor:
-    *tensors, plan = arguments
-    if needs_gradients(*tensors):
-        break_graph_at(MOE, tensors[0])  # the definition reads counts on the host
-    x, spec = tensors[0], executor_for(plan).plan.spec
+    operands, plan, extras = call_parts(arguments)
+    x, spec = operands.x, read_plan(plan).spec
+    if needs_gradients(*operands, *extras.values()):
+        break_graph_at(MOE, x)  # the definition reads counts on the host
     return x.new_empty(x.shape[0], spec.out_features, dtype=spec.out_dtype)
 
 
-_library = torch.library.Library("moefuse", "DEF")
-_library.define(
-    "moe(Tensor x, Tensor ids, Tensor up, Tensor down, Tensor? weights, Tensor? gate, "
-    "Tensor? up_bias, Tensor? gate_bias, Tensor? down_bias, Tensor? scalars, str plan) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_library.impl("moe", _run, "CPU")
-_library.impl("moe", _run, "CUDA")
-# Autograd stays on inside `_run` and records the definition, at no cost to inference.
-_library.impl("moe", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("moefuse::moe", _infer_result, lib=_library)
+def _infer_routing(operands: list[Tensor], router: str) -> list[Tensor]:
+    if needs_gradients(*operands):
+        break_graph_at(ROUTE, operands[0])
+    shapes = read_router(router).output_shapes(operands[0].shape[0])
+    return [operands[0].new_empty(shape, dtype=dtype) for shape, dtype in shapes]
 
-MOE = torch.ops.moefuse.moe.default
+
+_library = torch.library.Library("moefuse", "DEF")
+
+
+def _register(schema: str, run: Callable[..., Any], infer: Callable[..., Any]) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, run, "CPU")
+    _library.impl(name, run, "CUDA")
+    # Autograd stays on inside `run` and records the definition, at no cost to inference.
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"moefuse::{name}", infer, lib=_library)
+    return getattr(torch.ops.moefuse, name).default
+
+
+MOE = _register(
+    "moe(Tensor x, Tensor ids, Tensor up, Tensor down, Tensor? weights, Tensor? gate, "
+    "Tensor? up_bias, Tensor? gate_bias, Tensor? down_bias, Tensor? scalars, str plan, "
+    "Tensor[]? extras=None) -> Tensor",
+    _run,
+    _infer_result,
+)
+ROUTE = _register("route(Tensor[] operands, str router) -> Tensor[]", _route, _infer_routing)

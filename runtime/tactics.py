@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from moefuse.ir.device import Device
 from moefuse.ir.layout import ALIGNMENT, Layouts
-from moefuse.ir.plan import Finalize, Regime, Schedule
+from moefuse.ir.plan import Regime
 from moefuse.ir.sizes import power_of_two
 from moefuse.ir.spec import MoeSpec, Pairing
-from moefuse.ir.tactic import MIN_TILE_ROWS, Tactic, Tile
+from moefuse.ir.strategy import Finalize, Schedule, Sharing
+from moefuse.ir.tactic import MAX_THIN_ROWS, MIN_TILE_ROWS, Tactic, Tile
 
 # Past this, a launch to count the slots pays for itself, and dependent launches no longer do.
 MANY_SLOTS = 4096
@@ -46,7 +47,7 @@ def problems(spec: MoeSpec, layouts: Layouts, gpu: Device) -> tuple[Problem, Pro
     )
 
 
-def _power_of_two_within(size: float, most: int) -> int:
+def power_of_two_within(size: float, most: int) -> int:
     return min(most, 1 << max(0, int(size).bit_length() - 1))
 
 
@@ -56,7 +57,7 @@ def _slot_tiles(up: Problem, down: Problem, top_k: int, gpu: Device) -> tuple[Ti
     first = Tile(2 // up.inputs, 1024, warps=4, stages=8)
     columns = min(65536 / (lanes * down.depth), down.columns / gpu.processors)
     depth = max(16, 2048 // lanes)
-    second = Tile(_power_of_two_within(columns, 4), depth, 4 if depth <= 256 else 8, stages=8)
+    second = Tile(power_of_two_within(columns, 4), depth, 4 if depth <= 256 else 8, stages=8)
     if up.transposed:
         first = Tile(16, 128, warps=4, stages=4)
     if down.transposed:
@@ -121,7 +122,43 @@ def _wide_tiles(
     return rows, tile, tile
 
 
+def _folded(tactic: Tactic, up: Problem, down: Problem, spec: MoeSpec, regime: Regime) -> Tactic:
+    """A shared expert's tiles within the launches of `tactic`."""
+    if regime.schedule is Schedule.SLOT:
+        # The program that owns some columns takes them for every expert.
+        depth = min(tactic.down.depth * power_of_two(spec.top_k), power_of_two(down.depth))
+        first = _deepest_needed(Tile(2 // up.inputs, 1024, stages=8), up)
+        same_kind = up.inputs == spec.pairing.projections
+        return replace(
+            tactic, up=tactic.up if same_kind else first, down=replace(tactic.down, depth=depth)
+        )
+
+    def like(tile: Tile, problem: Problem, inputs: int) -> Tile:
+        columns = max(MIN_DOT, tile.columns * inputs // problem.inputs)
+        return replace(tile, columns=columns, tma=tile.tma and problem.tma, persistent=0)
+
+    first = like(tactic.up, up, spec.pairing.projections)
+    return replace(tactic, up=first, down=like(tactic.down, down, 1))
+
+
 def default_tactic(
+    spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device, tokens: int, tf32: bool
+) -> Tactic:
+    tactic = _own_tactic(spec, layouts, regime, gpu, tokens, tf32)
+    if spec.shared is None:
+        return tactic
+    own = {name[7:]: each for name, each in layouts.items() if name.startswith("shared_")}
+    if regime.sharing is Sharing.FOLD:
+        return replace(
+            tactic, shared=_folded(tactic, *problems(spec.shared, own, gpu), spec, regime)
+        )
+    if regime.schedule is not Schedule.SLOT:
+        schedule = Schedule.THIN if tokens <= 2 * MAX_THIN_ROWS else Schedule.WIDE
+        regime = replace(regime, schedule=schedule, finalize=Finalize.SEPARATE)
+    return replace(tactic, shared=_own_tactic(spec.shared, own, regime, gpu, tokens, tf32))
+
+
+def _own_tactic(
     spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device, tokens: int, tf32: bool
 ) -> Tactic:
     up, down = problems(spec, layouts, gpu)

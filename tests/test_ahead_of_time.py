@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+import moefuse
 from moefuse.codegen.assembler import assemble
 from moefuse.ir.device import REFERENCE_DEVICES
 from moefuse.ir.formula import OPERATORS, PREDICATES, Formula, Step
@@ -14,6 +15,9 @@ from moefuse.ir.spec import Pairing
 from moefuse.passes.planner import make_plan
 from moefuse.runtime.executor import choose_kernels
 from moefuse.runtime.operands import layouts_of
+from moefuse.runtime.routing import router_kernels, router_tactic
+from tests import test_shared
+from tests.routers import ROUTERS, routed, router_inputs
 from tests.support import spec_of
 
 
@@ -61,6 +65,12 @@ LAYERS = {
 }
 
 
+def meta_layouts(shapes, dtype):
+    return layouts_of(
+        {name: torch.empty(s, dtype=dtype, device="meta") for name, s in shapes.items()}
+    )
+
+
 def layouts_for(spec, transposed):
     dtypes = {"ids": torch.int64, "scalars": torch.float32}
     tensors = {
@@ -88,3 +98,36 @@ def test_default_tactics_compile_and_fit(arch, tmp_path):
         assert used["shared_bytes"] <= gpu.shared_bytes, path
         if path.parent.name.startswith(("qwen3", "gpt-oss")):
             assert used["stack_bytes"] <= 16, path
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_routers_and_shared_experts_compile_and_fit(arch, tmp_path):
+    gpu, kernels = REFERENCE_DEVICES[arch], set()
+    for name in (
+        "groups by three best",
+        "two-norm and a scale for each expert",
+        "two rounds",
+        "masked",
+    ):
+        given = router_inputs(experts=160, dtype=torch.bfloat16, hidden=5120)
+        router = moefuse.explain(routed(ROUTERS[name]), *given).fused[0].router
+        layouts = meta_layouts(router.operand_shapes(1), torch.bfloat16)
+        for tokens in (1, 64, 512, 4096) if name == "masked" else (1,):
+            kernels |= {
+                *router_kernels(router, layouts, router_tactic(router, layouts, gpu, tokens))
+            }
+    given = test_shared.tensors(1, torch.bfloat16, hidden=512, width=1024)
+    spec = moefuse.explain(test_shared.layer(test_shared.gated), given).fused[0].plan.spec
+    spec = variant(spec, width=256)
+    for sharing, tokens in [("fold", 1), ("fold", 16), ("fold", 4096), ("overlap", 1)]:
+        plan = make_plan(spec, gpu, Options(sharing=sharing))
+        kernels |= {*choose_kernels(plan, layouts_for(spec, False), gpu, tokens)}
+    paths = [tmp_path / str(index) / f"{each.name}.py" for index, each in enumerate(kernels)]
+    for path, kernel in zip(paths, kernels, strict=True):
+        path.parent.mkdir()
+        path.write_text(kernel.source)
+    assemble(paths, gpu.arch)
+    for path in paths:
+        used = json.loads(path.with_suffix(".json").read_text())
+        assert used["shared_bytes"] <= gpu.shared_bytes, path
+        assert used["stack_bytes"] <= 16, path

@@ -1,6 +1,7 @@
 import itertools
 import json
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from moefuse.ir.plan import Plan
 from moefuse.ir.sizes import T
 from moefuse.passes.buffers import pack, required_buffers
 from moefuse.passes.planner import legal_strategies, make_plan
-from tests.support import Experts, spec_of
+from tests.support import Experts, assert_close, spec_of
 
 QWEN3, MIXTRAL = spec_of(2048, 768, 128, 8), spec_of(4096, 14336, 8, 2)
 
@@ -50,7 +51,7 @@ def test_transposed_weights_leave_the_slot_schedule_sooner():
 
 def test_scatter_is_legal_only_where_it_repeats_or_need_not():
     def finalizes(spec, **options):
-        return {finalize for _, finalize in legal_strategies(spec, Options(**options))}
+        return {each.finalize for each in legal_strategies(spec, Options(**options))}
 
     assert "scatter" not in finalizes(QWEN3)
     assert "scatter" in finalizes(MIXTRAL)
@@ -98,6 +99,15 @@ def test_the_predicted_workspace_is_what_gets_allocated(tokens, options, launche
     assert [size for _, size in allocations] == [plan.workspace_bytes(tokens)]
 
 
+def test_a_plan_of_format_1_still_runs(launched):
+    text = (Path(__file__).parent / "stored" / "plan_format_1.json").read_text()
+    layer = Experts.random(dtype=torch.bfloat16)
+    x, ids, weights, gate_up, down = layer.arguments
+    out = torch.ops.moefuse.moe(x, ids, gate_up, down, weights, *[None] * 5, text)
+    assert_close(out, layer.expected(torch.mul))
+    assert "moe_thin_down" in launched
+
+
 def test_a_plan_survives_json():
     plan = plan_of(MIXTRAL)
     assert Plan.from_json(plan.to_json()) == plan
@@ -106,7 +116,7 @@ def test_a_plan_survives_json():
 @pytest.mark.parametrize(
     "old, new, message",
     [
-        ('"format": 1', '"format": 99', "format 99"),
+        ('"format": 2', '"format": 99', "format 99"),
         ('"offset": "0"', '"offset": ' + json.dumps("__import__('os').getpid()"), "not a size"),
         ('"result": "v0"', '"result": "print(1)"', "malformed formula"),
         ('"experts": 8', '"experts": "print(1)"', "expected a value of type"),

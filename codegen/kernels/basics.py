@@ -1,11 +1,20 @@
 """Arithmetic and launch primitives that mean the same on a GPU and in Triton's interpreter."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Programs(NamedTuple):
+    """The programs of a launch that run one body, and which of them this is."""
+
+    own: tl.tensor
+    total: tl.tensor
 
 
 @triton.jit
@@ -39,18 +48,38 @@ def below(index: tl.tensor, limit: tl.constexpr, block: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def await_inputs(dependent_launch: tl.constexpr) -> None:
+def await_inputs(dependent_launch: tl.constexpr, eager: tl.constexpr = False) -> None:
     """Wait until the kernel before has finished, then let the next one start.
 
     Every program calls this before it writes or exits. So ahead of the call a program may read
-    anything that is two kernels old.
+    anything that is two kernels old. An `eager` kernel lets the next one start first, which takes
+    that right from it: the first kernel of an operator reads nothing ahead of the call.
     """
     if dependent_launch and not INTERPRETED:
+        if eager:
+            gdc_launch_dependents()
         gdc_wait()
-        gdc_launch_dependents()
+        if not eager:
+            gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start to bring the data into L2. Unlike a load, this is safe while it is being written."""
+    if not INTERPRETED:
+        instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(instruction, "=r,l", [pointers], tl.int32, False, 1)
 
 
 # The interpreter has no libdevice, so it takes these from their definitions, in fp64.
+
+
+@triton.jit
+def exact_exp(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        return tl.exp(x.to(tl.float64)).to(tl.float32)
+    else:
+        return libdevice.exp(x)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from moefuse.codegen.kernels.basics import await_inputs, multiply_add
+from moefuse.codegen.kernels.basics import Programs, await_inputs, multiply_add
 from moefuse.codegen.kernels.projection import Block, Projection, activate
 from moefuse.codegen.kernels.routing import weigh
 from moefuse.codegen.kernels.rows import Sink, Source, load_rows, locate_rows
@@ -21,6 +21,10 @@ class Gemm(NamedTuple):
 
 
 class Tiling(NamedTuple):
+    tiles: (
+        tl.tensor
+    )  # the sort's table; None for a shared expert, which takes all `tokens` in order
+    tokens: tl.tensor
     rows: tl.constexpr
     thin: tl.constexpr
     tail: tl.constexpr  # a tile with no more rows than this runs thin, at this height
@@ -78,32 +82,36 @@ def multiply_tile(
 
 @triton.jit
 def find_job(
-    gemm: Gemm, tiles: tl.tensor, job: tl.tensor, tile_count: tl.tensor, blocks: tl.constexpr
+    gemm: Gemm, tiling: Tiling, job: tl.tensor, tile_count: tl.tensor, blocks: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Jobs go through bands of eight tiles, column by column, so both operands stay in L2."""
     tile, block = tl.swizzle2d(job // blocks, job % blocks, tile_count, blocks, 8)
-    expert, first_row, height = load_tile(tiles, tile)
+    if tiling.tiles is None:
+        expert, first_row = tile * 0, tile * tiling.rows
+        height = tl.minimum(tiling.tokens - first_row, tiling.rows)
+    else:
+        expert, first_row, height = load_tile(tiling.tiles, tile)
     return expert, first_row, height, block * gemm.block.columns
 
 
 @triton.jit
 def grouped_gemm(
-    gemm: Gemm, tiles: tl.tensor, tiling: Tiling, dependent_launch: tl.constexpr
+    gemm: Gemm, tiling: Tiling, programs: Programs, dependent_launch: tl.constexpr
 ) -> None:
     """Apply each tile's expert to the tile's rows. A job is one block of columns of one tile."""
     await_inputs(dependent_launch)
     blocks: tl.constexpr = (gemm.projection.columns + gemm.block.columns - 1) // gemm.block.columns
     if tiling.persistent:
-        tile_count = tl.load(tiles)
-        jobs = tile_count * blocks
-        for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), flatten=True):
-            expert, first_row, height, column = find_job(gemm, tiles, job, tile_count, blocks)
+        if tiling.tiles is None:
+            tile_count = tl.cdiv(tiling.tokens, tiling.rows)
+        else:
+            tile_count = tl.load(tiling.tiles)
+        for job in tl.range(programs.own, tile_count * blocks, programs.total, flatten=True):
+            expert, first_row, height, column = find_job(gemm, tiling, job, tile_count, blocks)
             multiply_tile(gemm, expert, first_row, height, column, tiling.rows, tiling.thin)
     else:
-        tile_count = tl.num_programs(0) // blocks
-        expert, first_row, height, column = find_job(
-            gemm, tiles, tl.program_id(0), tile_count, blocks
-        )
+        tile_count = programs.total // blocks
+        expert, first_row, height, column = find_job(gemm, tiling, programs.own, tile_count, blocks)
         if height > tiling.tail:
             multiply_tile(gemm, expert, first_row, height, column, tiling.rows, tiling.thin)
         elif tiling.tail > 0:

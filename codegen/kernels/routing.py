@@ -7,7 +7,7 @@ import triton.language as tl
 
 
 class Routing(NamedTuple):
-    ids: tl.tensor
+    ids: tl.tensor  # None for a shared expert
     experts: tl.constexpr
     top_k: tl.constexpr
     ids_below: tl.constexpr  # "drop", "clamp" or "wrap"
@@ -17,7 +17,10 @@ class Routing(NamedTuple):
 @triton.jit
 def load_experts(routing: Routing, slot: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     """Each slot's expert, always in range, and whether the slot counts."""
-    expert = tl.load(routing.ids + slot, mask, 0).to(tl.int64)
+    if routing.ids is None:
+        expert = slot * 0
+    else:
+        expert = tl.load(routing.ids + slot, mask, 0).to(tl.int64)
     if routing.ids_below == "wrap":
         expert = tl.where(expert < 0, expert + routing.experts, expert)
     elif routing.ids_below == "clamp":

@@ -1,9 +1,12 @@
 """The slot schedule: matrix-vector products that stream each chosen expert once, with no sort."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from moefuse.codegen.kernels.basics import await_inputs, below, narrow
+from moefuse.codegen.kernels.basics import Programs, await_inputs, below, narrow
+from moefuse.codegen.kernels.epilogue import Epilogue, finish, load_inputs
 from moefuse.codegen.kernels.projection import (
     Block,
     Projection,
@@ -15,11 +18,23 @@ from moefuse.codegen.kernels.projection import (
 from moefuse.codegen.kernels.routing import Routing, load_experts, weigh
 
 
+class Slots(NamedTuple):
+    """The down projection of the routed experts, or of a shared one."""
+
+    mid: tl.tensor
+    routing: Routing
+    weights: tl.tensor
+    projection: Projection
+    block: Block
+    lanes: tl.constexpr  # top_k, rounded up to a power of two
+    unroll: tl.constexpr
+
+
 @triton.jit
-def own_block(projection: Projection, block: Block) -> tuple[tl.tensor, ...]:
-    """This program's output row and first column."""
+def own_block(program: tl.tensor, projection: Projection, block: Block) -> tuple[tl.tensor, ...]:
+    """The program's output row and first column."""
     blocks: tl.constexpr = (projection.columns + block.columns - 1) // block.columns
-    return (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * block.columns
+    return (program // blocks).to(tl.int64), program % blocks * block.columns
 
 
 @triton.jit
@@ -30,11 +45,12 @@ def slot_up(
     mid: tl.tensor,
     block: Block,
     unroll: tl.constexpr,
+    programs: Programs,
     dependent_launch: tl.constexpr,
 ) -> None:
     """mid[slot] = activation(the slot's expert applied to its token)."""
     await_inputs(dependent_launch)
-    slot, column = own_block(projection, block)
+    slot, column = own_block(programs.own, projection, block)
     expert, live = load_experts(routing, slot, True)
     if live:
         token = x + slot // routing.top_k * projection.depth
@@ -59,44 +75,50 @@ def slot_up(
 
 
 @triton.jit
-def slot_down(
-    mid: tl.tensor,
-    routing: Routing,
-    weights: tl.tensor,
-    projection: Projection,
-    out: tl.tensor,
-    block: Block,
-    lanes: tl.constexpr,
-    unroll: tl.constexpr,
-    dependent_launch: tl.constexpr,
-) -> None:
-    """One program owns a few columns of out[token], and sums them over the token's slots.
-
-    Tensors here are [slots, columns, depth]; `lanes` is top_k rounded up to a power of two.
-    """
-    token, column = own_block(projection, block)
-    lane = tl.arange(0, lanes)[:, None, None]
-    n = column + tl.arange(0, block.columns)[None, :, None]
-    k = tl.arange(0, block.depth)[None, None, :]
-    slot = token * routing.top_k + lane
-    expert, live = load_experts(routing, slot, below(lane, routing.top_k, lanes))
-    column_exists = below(n, projection.columns, block.columns)
-    wanted = live & column_exists
-    stack = weight_pointers(projection.stacks[0], expert, n, k)
-    inputs = mid + slot * projection.depth + k
+def sum_slots(
+    slots: Slots, token: tl.tensor, n: tl.tensor, exists: tl.tensor, dependent_launch: tl.constexpr
+) -> tl.tensor:
+    """The token's weighted sum in the columns `n`. Tensors here are [slots, columns, depth]."""
+    depth: tl.constexpr = slots.projection.depth
+    step: tl.constexpr = slots.block.depth
+    lane = tl.arange(0, slots.lanes)[:, None, None]
+    k = tl.arange(0, step)[None, None, :]
+    slot = token * slots.routing.top_k + lane
+    expert, live = load_experts(slots.routing, slot, below(lane, slots.routing.top_k, slots.lanes))
+    wanted = live & exists
+    stack = weight_pointers(slots.projection.stacks[0], expert, n, k)
+    inputs = slots.mid + slot * depth + k
 
     # The first weights arrive while the up projection is still running.
-    exists = below(k, projection.depth, block.depth)
-    tile = tl.load(stack, wanted & exists, 0.0, eviction_policy="evict_first")
+    inside = below(k, depth, step)
+    tile = tl.load(stack, wanted & inside, 0.0, eviction_policy="evict_first")
     await_inputs(dependent_launch)
-    products = tile.to(tl.float32) * tl.load(inputs, live & exists, 0.0).to(tl.float32)
-    for start in tl.range(block.depth, projection.depth, block.depth, loop_unroll_factor=unroll):
-        exists = below(start + k, projection.depth, block.depth)
-        offset = tl.cast(start, tl.int64) * projection.stacks[0].strides[2]
-        tile = tl.load(stack + offset, wanted & exists, 0.0, eviction_policy="evict_first")
-        products += tile.to(tl.float32) * tl.load(inputs + start, live & exists, 0.0).to(tl.float32)
+    products = tile.to(tl.float32) * tl.load(inputs, live & inside, 0.0).to(tl.float32)
+    for start in tl.range(step, depth, step, loop_unroll_factor=slots.unroll):
+        inside = below(start + k, depth, step)
+        offset = tl.cast(start, tl.int64) * slots.projection.stacks[0].strides[2]
+        tile = tl.load(stack + offset, wanted & inside, 0.0, eviction_policy="evict_first")
+        products += tile.to(tl.float32) * tl.load(inputs + start, live & inside, 0.0).to(tl.float32)
 
-    parts = add_bias(tl.sum(products, 2, keep_dims=True), projection.stacks[0], expert, n, wanted)
-    total = tl.sum(weigh(parts, weights, slot, live), 0, keep_dims=True)
-    row = out + token * projection.columns
-    tl.store(row + n, narrow(total, out.dtype.element_ty), column_exists)
+    parts = tl.sum(products, 2, keep_dims=True)
+    parts = add_bias(parts, slots.projection.stacks[0], expert, n, wanted)
+    return tl.sum(weigh(parts, slots.weights, slot, live), 0, keep_dims=True)
+
+
+@triton.jit
+def slot_down(
+    routed: Slots,
+    shared: Slots,
+    folds_shared: tl.constexpr,
+    epilogue: Epilogue,
+    dependent_launch: tl.constexpr,
+) -> None:
+    """One program owns a few columns of out[token], and sums them over the token's slots."""
+    token, column = own_block(tl.program_id(0), routed.projection, routed.block)
+    n = column + tl.arange(0, routed.block.columns)[None, :, None]
+    exists = below(n, epilogue.columns, routed.block.columns)
+    inputs = load_inputs(epilogue, token, n, exists)
+    routed_sum, shared_sum = sum_slots(routed, token, n, exists, dependent_launch), 0.0
+    if folds_shared:
+        shared_sum = sum_slots(shared, token, n, exists, False)
+    finish(epilogue, routed_sum, shared_sum, inputs, token, n, exists)

@@ -1,5 +1,7 @@
 """The PyTorch definition of a layer. It runs on the CPU and wherever gradients are needed."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -27,7 +29,25 @@ def _gate_and_up(pairing: Pairing, projected: Tensor) -> tuple[Tensor, ...]:
     return projected.chunk(2, dim=1)
 
 
-def moe_definition(spec: MoeSpec, operands: Operands[Tensor]) -> Tensor:
+def moe_definition(
+    spec: MoeSpec, operands: Operands[Tensor], extras: Mapping[str, Tensor] | None = None
+) -> Tensor:
+    """`extras` are the operands of the epilogue."""
+    x, routed = operands.x, _sum_over_slots(spec, operands)
+    if spec.epilogue is None:
+        return routed.to(spec.out_dtype)
+    given = dict(extras or {})
+    values = {name: given[name].to(routed.dtype) for name in spec.epilogue.inputs if name in given}
+    if "token_gate" in values:
+        values["token_gate"] = (x * values["token_gate"]).sum(1, keepdim=True)
+    if spec.shared:
+        own = {name: given.get(f"shared_{name}") for name in Operands._fields}
+        own |= {"x": x, "ids": operands.ids.new_zeros(len(x), 1)}
+        values["shared"] = _sum_over_slots(spec.shared, Operands(**own))  # type: ignore[arg-type]
+    return spec.epilogue.evaluate(values | {"routed": routed}, routed).to(spec.out_dtype)
+
+
+def _sum_over_slots(spec: MoeSpec, operands: Operands[Tensor]) -> Tensor:
     """Loop over the experts that have tokens. It reads their counts on the host."""
     x, tensors = operands.x, operands.present()
     precise = torch.promote_types(x.dtype, torch.float32)
@@ -59,5 +79,4 @@ def moe_definition(spec: MoeSpec, operands: Operands[Tensor]) -> Tensor:
             gate, up = _gate_and_up(spec.pairing, project("up", rows))
         activated = weigh(spec.activation(gate, up, operands.scalars), Weighing.ACTIVATION)
         parts = weigh(project("down", activated), Weighing.OUTPUT)
-    out = parts.new_zeros(len(x), spec.out_features).index_put_((tokens,), parts, accumulate=True)
-    return out.to(spec.out_dtype)
+    return parts.new_zeros(len(x), spec.out_features).index_put_((tokens,), parts, accumulate=True)

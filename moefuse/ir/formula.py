@@ -1,6 +1,7 @@
 """Elementwise arithmetic lifted from a user's graph."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -54,50 +55,75 @@ COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 PREDICATES = COMPARISONS | {"and", "or", "not"}
 
 
+_INPUT_NAME = re.compile(r"gate|up|routed|shared|token_gate|logits|(scalar|input)[0-9]+")
+
+
 @dataclass(frozen=True)
 class Step:
     name: str
     operator: str
     operands: tuple[Operand, ...]
+    sizes: tuple[int, ...] = ()  # only a router's operators on whole rows have these
+
+    def __str__(self) -> str:
+        return f"{self.name} = {self.operator}({', '.join(map(str, self.operands + self.sizes))})"
+
+
+def check_steps(
+    steps: Iterable[Step], inputs: Iterable[str], results: Iterable[str], operators: Collection[str]
+) -> None:
+    """A plan can come from a file, and these names are printed into Python source."""
+    known = set(inputs)
+    if not all(map(_INPUT_NAME.fullmatch, known)):
+        raise ValueError(f"malformed formula inputs: {sorted(known)}")
+    for position, step in enumerate(steps):
+        names = {operand for operand in step.operands if isinstance(operand, str)}
+        if step.name != f"v{position}" or step.operator not in operators or names - known:
+            raise ValueError(f"malformed formula step: {step}")
+        known.add(step.name)
+    for result in set(results) - known:
+        raise ValueError(f"malformed formula result: {result!r}")
+
+
+def run_steps(
+    steps: Iterable[Step],
+    values: dict[str, torch.Tensor],
+    constant: Callable[[float], torch.Tensor],
+    operators: Mapping[str, Callable[..., torch.Tensor]] = OPERATORS,
+) -> None:
+    """Add each step's result to `values`."""
+    for step in steps:
+        given = (
+            values[each] if isinstance(each, str) else constant(each) for each in step.operands
+        )
+        values[step.name] = operators[step.operator](*given, *step.sizes)
 
 
 @dataclass(frozen=True)
 class Formula:
-    """Straight-line code over the inputs `gate`, `up`, and `scalar0`, `scalar1`, ... ."""
+    """Straight-line code over its inputs, and over `scalar0`, `scalar1`, ... ."""
 
     steps: tuple[Step, ...]
     result: str
     scalars: int = 0
+    inputs: tuple[str, ...] = ("gate", "up")
 
     def __post_init__(self) -> None:
-        # A plan can come from a file, and these names are printed into Python source.
-        known = {"gate", "up", *(f"scalar{index}" for index in range(self.scalars))}
-        for position, step in enumerate(self.steps):
-            names = {operand for operand in step.operands if isinstance(operand, str)}
-            if step.name != f"v{position}" or step.operator not in OPERATORS or names - known:
-                raise ValueError(f"malformed formula step: {step}")
-            known.add(step.name)
-        if self.result not in known:
-            raise ValueError(f"malformed formula result: {self.result!r}")
+        scalars = (f"scalar{index}" for index in range(self.scalars))
+        check_steps(self.steps, [*self.inputs, *scalars], [self.result], OPERATORS)
 
     def __call__(
         self, gate: torch.Tensor, up: torch.Tensor, scalars: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Evaluate in the precision of `up`."""
+        """Evaluate an activation, in the precision of `up`."""
         values = {"gate": gate, "up": up}
         if scalars is not None:
             values |= {f"scalar{index}": value for index, value in enumerate(scalars.to(up.dtype))}
-        for step in self.steps:
-            operands = (
-                values[operand] if isinstance(operand, str) else up.new_full((), operand)
-                for operand in step.operands
-            )
-            values[step.name] = OPERATORS[step.operator](*operands)
+        return self.evaluate(values, up)
+
+    def evaluate(self, values: dict[str, torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+        run_steps(self.steps, values, lambda number: like.new_full((), number))
         return values[self.result]
 
     def __str__(self) -> str:
-        lines = [
-            f"{step.name} = {step.operator}({', '.join(map(str, step.operands))})"
-            for step in self.steps
-        ]
-        return "; ".join(lines) or self.result
+        return "; ".join(map(str, self.steps)) or self.result

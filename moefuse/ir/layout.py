@@ -1,5 +1,6 @@
 """How an operand lies in memory: all that a kernel knows of it before launch."""
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -30,5 +31,8 @@ class Layout(NamedTuple):
 
 Layouts = Mapping[str, Layout]
 
-# These are small, so the runtime makes them contiguous and aligned. Weights are read in place.
-PER_CALL_OPERANDS = ("x", "ids", "weights", "scalars")
+
+@functools.cache
+def is_read_in_place(operand: str) -> bool:
+    """Weights are. The rest is small, so the runtime makes it contiguous and aligned."""
+    return operand.removeprefix("shared_").removesuffix("_bias") in ("gate", "up", "down", "weight")

@@ -1,34 +1,19 @@
 """How a layer runs at each token count."""
 
 import bisect
-import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 import sympy
 import torch
 
 from moefuse.ir.device import Device
-from moefuse.ir.serial import from_data, to_data
+from moefuse.ir.options import Options
+from moefuse.ir.serial import from_json, to_json
 from moefuse.ir.sizes import T
 from moefuse.ir.spec import MoeSpec
-
-FORMAT_VERSION = 1
-
-
-class Schedule(StrEnum):
-    SLOT = "slot"  # a matrix-vector product for each slot; no sort
-    THIN = "thin"  # expert tiles, with the weights as the wide matrix operand
-    WIDE = "wide"  # expert tiles, with the tokens as the wide matrix operand
-
-
-class Finalize(StrEnum):
-    """How a token's expert outputs are summed."""
-
-    OWNED = "owned"  # one program walks the token's slots
-    SCATTER = "scatter"  # atomic adds in the epilogue of the down projection
-    SEPARATE = "separate"  # a combine kernel
+from moefuse.ir.strategy import Finalize, Schedule, Sharing
 
 
 class Stage(StrEnum):
@@ -69,6 +54,7 @@ class Regime:
     finalize: Finalize
     buffers: tuple[Buffer, ...]
     workspace_bytes: sympy.Expr
+    sharing: Sharing | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +62,7 @@ class Plan:
     spec: MoeSpec
     device: Device
     regimes: tuple[Regime, ...]
+    options: Options = field(default_factory=Options)  # what it was planned under
 
     def regime(self, tokens: int) -> Regime:
         after = bisect.bisect_right(self.regimes, tokens, key=lambda regime: regime.first_token)
@@ -86,14 +73,8 @@ class Plan:
         return int(self.regime(tokens).workspace_bytes.subs(T, tokens)) if tokens else 0
 
     def to_json(self, indent: int | None = None) -> str:
-        return json.dumps({"format": FORMAT_VERSION, **to_data(self)}, indent=indent)
+        return to_json(self, indent)
 
     @staticmethod
     def from_json(text: str) -> "Plan":
-        data = json.loads(text)
-        if (version := data.pop("format", None)) != FORMAT_VERSION:
-            raise ValueError(
-                f"this plan has format {version}, and this moefuse reads format {FORMAT_VERSION}: "
-                "upgrade moefuse, or compile the model again"
-            )
-        return from_data(Plan, data)
+        return from_json(Plan, text)

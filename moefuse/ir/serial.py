@@ -1,14 +1,21 @@
 """Frozen dataclasses to JSON data and back, guided by their type annotations."""
 
 import dataclasses
+import json
 import typing
 from enum import Enum
-from typing import Any
+from types import NoneType
+from typing import Any, TypeVar
 
 import sympy
 import torch
 
 from moefuse.ir.sizes import parse_size
+
+FORMAT_VERSION = 2
+READABLE_FORMATS = (1, 2)  # format 2 only added fields, each with a default
+
+Stored = TypeVar("Stored")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -26,6 +33,8 @@ def to_data(value: Any) -> Any:
 
 
 def from_data(kind: Any, data: Any) -> Any:
+    if NoneType in typing.get_args(kind):
+        return None if data is None else from_data(typing.get_args(kind)[0], data)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         hints = typing.get_type_hints(kind)
         return kind(**{name: from_data(hints[name], item) for name, item in data.items()})
@@ -40,3 +49,17 @@ def from_data(kind: Any, data: Any) -> Any:
     if not isinstance(data, kind):
         raise ValueError(f"expected a value of type {kind} in the plan, got {data!r}")
     return data
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps({"format": FORMAT_VERSION, **to_data(value)}, indent=indent)
+
+
+def from_json(kind: type[Stored], text: str) -> Stored:
+    data = json.loads(text)
+    if (version := data.pop("format", None)) not in READABLE_FORMATS:
+        raise ValueError(
+            f"this plan has format {version}, and this moefuse reads up to format "
+            f"{FORMAT_VERSION}: upgrade moefuse, or compile the model again"
+        )
+    return from_data(kind, data)

@@ -1,5 +1,6 @@
 """What a layer of experts computes, and the tensors that it reads."""
 
+import functools
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Generic, NamedTuple, TypeVar
@@ -32,6 +33,14 @@ class Pairing(StrEnum):
     @property
     def projections(self) -> int:
         return 1 if self is Pairing.NONE else 2
+
+    @staticmethod
+    def of_rows(gate: range, up: range) -> "Pairing | None":
+        """The pairing of one tensor, whose first rows are just these."""
+        rows = range(2 * len(gate))
+        if (gate, up) == (rows[: len(gate)], rows[len(gate) :]):
+            return Pairing.HALVES
+        return Pairing.INTERLEAVED if (gate, up) == (rows[::2], rows[1::2]) else None
 
 
 class IdRule(StrEnum):
@@ -73,10 +82,22 @@ class Operands(NamedTuple, Generic[Value]):
 
 
 @dataclass(frozen=True)
+class Addend:
+    """An input of the epilogue. It broadcasts over tokens or columns that it does not have."""
+
+    per_token: bool
+    per_column: bool
+
+
+@dataclass(frozen=True)
 class MoeSpec:
     """out[t] = sum over j of weights[t, j] * down_e(activation(gate_e(x[t]), up_e(x[t]))).
 
     Here e = ids[t, j]. A slot is one pair (t, j), numbered t * top_k + j.
+
+    With an epilogue, that sum is its input `routed`. It may also read `shared`, the output of an
+    expert that every token goes through; `token_gate`, the product of x[t] and a vector; and the
+    addends `input0`, `input1`, ... .
     """
 
     experts: int
@@ -93,6 +114,9 @@ class MoeSpec:
     ids_below: IdRule = IdRule.DROP
     ids_above: IdRule = IdRule.DROP
     weighing: Weighing = Weighing.OUTPUT
+    epilogue: Formula | None = None
+    shared: "MoeSpec | None" = None  # a layer of one expert; its operands are named `shared_*`
+    addends: tuple[Addend, ...] = ()
 
     def __post_init__(self) -> None:
         for name, dtype in (("dtype", self.dtype), ("output dtype", self.out_dtype)):
@@ -112,6 +136,11 @@ class MoeSpec:
     def weights_per_expert(self) -> int:
         return self.width * (self.pairing.projections * self.hidden + self.out_features)
 
+    @property
+    def is_plain_fp32_sum(self) -> bool:
+        """If so, atomic adds can go straight into the result."""
+        return self.out_dtype is torch.float32 and self.epilogue is None
+
     def operand_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         """The operands that this layer takes, with their shapes."""
         up_rows = self.width * self.pairing.rows_per_column
@@ -129,4 +158,17 @@ class MoeSpec:
             shapes[bias] = shapes[bias.removesuffix("_bias")][:2]
         if self.activation.scalars:
             shapes["scalars"] = (self.activation.scalars,)
+        for name, shape in (self.shared.operand_shapes(tokens) if self.shared else {}).items():
+            if name not in ("x", "ids"):
+                shapes[f"shared_{name}"] = shape
+        if self.epilogue and "token_gate" in self.epilogue.inputs:
+            shapes["token_gate"] = (1, self.hidden)
+        for index, addend in enumerate(self.addends):
+            columns = self.out_features if addend.per_column else 1
+            shapes[f"input{index}"] = (tokens if addend.per_token else 1, columns)
         return shapes
+
+    @functools.cached_property
+    def extra_operands(self) -> list[str]:
+        """The epilogue's operands, in the order that the operator takes them after its plan."""
+        return [name for name in self.operand_shapes(0) if name not in Operands._fields]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from moefuse.ir.sizes import power_of_two
 
 MIN_TILE_ROWS = 16  # the plan sizes the tile table for this height
+MAX_THIN_ROWS = 64
 SORT_PROGRAMS = 128  # at most; each one reads the counts of all the others
 
 
@@ -34,3 +35,15 @@ class Tactic:
     dependent_launch: bool = False  # a kernel starts while the one before it drains
     precount: bool = False  # the sort counts in a launch of its own
     tf32: bool = False
+    shared: "Tactic | None" = None  # the shared expert's
+
+
+@dataclass(frozen=True)
+class RouterTactic:
+    logits: Tile
+    rows: int  # tokens in one tile of the projection
+    splits: int  # programs that share the sum of each logit
+    tokens: int  # in one program of the scoring
+    warps: int
+    dependent_launch: bool
+    tf32: bool
