@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from moefuse.passes.nodes import Refusal, shape_of, value_of
+from moefuse.passes.nodes import Refusal, reach, shape_of, value_of
 from moefuse.torch_internals import fake_mode_of, operator_name, size_expression
 
 aten = torch.ops.aten
@@ -71,13 +71,8 @@ def size_arguments(node: Node) -> list[int | Node]:
 
 def hoist(node: Node, user: Node) -> None:
     """Move the node ahead of `user`, with whatever it needs."""
-    late: set[Node] = set()
-    pending = [node]
-    while pending:
-        if (each := pending.pop()) > user and each not in late:
-            late.add(each)
-            pending += each.all_input_nodes
-    for each in sorted(late):
+    needed = {node, *reach([node], lambda each: each.all_input_nodes, lambda each: each < user)}
+    for each in sorted(each for each in needed if each > user):
         user.prepend(each)
 
 

@@ -119,7 +119,8 @@ def fuse_epilogue(
     build, x = Builder(epilogue.last), input_of(layer)
     names: dict[Term, str] = {Source(layer, Rows(spec.out_features)): "routed"}
     extras: dict[str, Node] = {}
-    shared, addends = None, []
+    addends: list[Addend] = []
+    shared = None
     for source in epilogue.sources:
         is_ours = _is_used_once(source.node)
         if is_ours and shared is None:

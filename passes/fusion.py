@@ -76,7 +76,7 @@ def _grow(finding: Finding, options: Options) -> Finding:
     return dataclasses.replace(
         finding,
         plan=_plan_of(layer),
-        router=router and read_router(str(router.args[1])),
+        router=read_router(str(router.args[1])) if router else None,
         notes=tuple(notes),
         node=layer,
         router_node=router,

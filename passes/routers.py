@@ -9,7 +9,7 @@ from moefuse.ir.router import MAX_ROW, Input, Output, Router
 from moefuse.ir.spec import COMPUTE_DTYPES
 from moefuse.passes.arithmetic import Along, inputs_of, steps_of
 from moefuse.passes.builder import Builder, aten, erase_unused, hoist, live_users, size_arguments
-from moefuse.passes.nodes import Refusal, input_of, label, shape_of, value_of
+from moefuse.passes.nodes import Refusal, input_of, label, reach, shape_of, value_of
 from moefuse.passes.rows import Rows, Source, beneath_reshapes, beneath_widening
 from moefuse.passes.scoring import LOGITS, RouterReader
 from moefuse.passes.terms import Term
@@ -39,13 +39,8 @@ def _results(reader: RouterReader) -> list[Node]:
 
 def _check_operands(operands: list[Node], results: list[Node]) -> None:
     """No operand may wait for a result."""
-    last, after = max(operands), set(results)
-    pending = list(results)
-    while pending:
-        for user in pending.pop().users:
-            if user not in after and user <= last:
-                after.add(user)
-                pending.append(user)
+    last = max(operands)
+    after = {*results, *reach(results, lambda node: node.users, stop=lambda node: node > last)}
     for operand in sorted(after.intersection(operands)):
         raise Refusal(f"it goes through {label(_producer(operand))}: {ADVICE}", operand)
 

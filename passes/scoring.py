@@ -18,7 +18,7 @@ from moefuse.passes.arithmetic import (
     is_elementwise,
     number,
 )
-from moefuse.passes.nodes import CAST, input_of, is_tensor, shape_of, value_of
+from moefuse.passes.nodes import CAST, argument_of, input_of, is_tensor, shape_of, value_of
 from moefuse.passes.rows import (
     Linear,
     RowReader,
@@ -40,10 +40,6 @@ def rounded(term: Term, dtype: torch.dtype) -> Term:
     if dtype not in ROUNDINGS:
         return term
     return apply(ROUNDINGS[dtype], term)
-
-
-def _argument(node: Node, position: int, name: str, default: Any = None) -> Any:
-    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
 class RouterReader(RowReader):
@@ -105,7 +101,7 @@ class RouterReader(RowReader):
         return self.read_whole(node, rows._replace(width=rows.width // kept * length)), length
 
     def _reduced(self, node: Node, rows: Rows) -> Term | None:
-        dims, source, dtype = _argument(node, 1, "dim"), input_of(node), value_of(node).dtype
+        dims, source, dtype = argument_of(node, 1, "dim"), input_of(node), value_of(node).dtype
         if not isinstance(dims, list | tuple) or len(dims) != 1 or dtype not in COMPUTE_DTYPES:
             return None
         if not (found := self._segments(source, dims[0], rows, 1)):
@@ -117,10 +113,10 @@ class RouterReader(RowReader):
 
     def _selected(self, node: Node, rows: Rows, wants_positions: bool = True) -> Term | None:
         """`topk`, or `max` or `argmax` along a dimension."""
-        kept, dim, largest = 1, _argument(node, 1, "dim"), True
+        kept, dim, largest = 1, argument_of(node, 1, "dim"), True
         if operator_name(node) == "aten::topk":
-            kept, dim = int(number(node.args[1]).value), _argument(node, 2, "dim", -1)
-            largest = _argument(node, 3, "largest", True)
+            kept, dim = int(number(node.args[1]).value), argument_of(node, 2, "dim", -1)
+            largest = argument_of(node, 3, "largest", True)
         if not largest or not 0 < kept <= MAX_TOP_K:
             return None
         if not (found := self._segments(input_of(node), dim, rows, kept)):
@@ -136,9 +132,9 @@ class RouterReader(RowReader):
         return positions if wants_positions else values
 
     def _gathered(self, node: Node, rows: Rows) -> Term | None:
-        source, dim, positions = input_of(node), node.args[1], input_of(node, 2)
+        source, dim, positions = input_of(node), argument_of(node, 1, "dim"), input_of(node, 2)
         kept = along_last(positions, dim)
-        if kept is None or shape_of(source)[:dim] != shape_of(positions)[:dim]:  # type: ignore[misc]
+        if kept is None or shape_of(source)[:dim] != shape_of(positions)[:dim]:
             return None
         if not (found := self._segments(source, dim, rows, kept)):
             return None
@@ -146,7 +142,7 @@ class RouterReader(RowReader):
 
     def _looked_up(self, node: Node, rows: Rows) -> Term | None:
         """`table[ids]`, such as a scale for each expert."""
-        table, indices = input_of(node), _argument(node, 1, "indices")
+        table, indices = input_of(node), argument_of(node, 1, "indices")
         length = along_last(table, 0)
         if length is None or length > MAX_ROW or len(indices) != 1:
             return None
@@ -160,16 +156,12 @@ class RouterReader(RowReader):
     def _scattered(self, node: Node, rows: Rows) -> Term | None:
         if len(node.args) != 4 or node.kwargs:
             return None
-        source, dim, positions, values = (
-            input_of(node),
-            node.args[1],
-            input_of(node, 2),
-            node.args[3],
-        )
+        source, dim, positions = input_of(node), argument_of(node, 1, "dim"), input_of(node, 2)
+        values = node.args[3]
         kept = along_last(positions, dim)
         if kept is None or kept > MAX_TOP_K or along_last(source, dim) != rows.width:
             return None
-        if shape_of(source)[:dim] != shape_of(positions)[:dim]:  # type: ignore[misc]
+        if shape_of(source)[:dim] != shape_of(positions)[:dim]:
             return None
         few = rows._replace(width=kept)
         if not isinstance(values, Node) or not is_tensor(values):
@@ -184,7 +176,7 @@ class RouterReader(RowReader):
         return Along("put", given, ())
 
     def _joined(self, node: Node, rows: Rows) -> Term | None:
-        parts, dim = _argument(node, 0, "tensors"), _argument(node, 1, "dim", 0)
+        parts, dim = argument_of(node, 0, "tensors"), argument_of(node, 1, "dim", 0)
         widths = [along_last(part, dim) or 0 for part in parts]
         same_dtype = all(value_of(part).dtype == value_of(node).dtype for part in parts)
         if not same_dtype or not all(widths) or sum(widths) != rows.width:

@@ -78,7 +78,7 @@ def test_the_sort_is_stable_in_both_forms(precount, experts, monkeypatch, launch
         return dataclasses.replace(tactics.default_tactic(*arguments), precount=precount)
 
     monkeypatch.setattr(executor, "default_tactic", tactic)
-    monkeypatch.setattr(operator, "executor_for", operator.executor_for.__wrapped__)
+    monkeypatch.setattr(operator, "_executor", operator._executor.__wrapped__)
     layer = Experts.random(90, 16, 16, experts, 3)
     assert_close(layer.run(schedule="wide"), layer.expected())
     assert ("moe_count" in launched) == precount
