@@ -4,6 +4,8 @@ A token's ids all differ, so its sum over experts is one over its slots plus one
 that it did not choose. The region is read once for each kind, and the second must vanish.
 """
 
+from typing import Any, NamedTuple
+
 from torch.fx import Node
 
 from moefuse.passes.arithmetic import is_elementwise
@@ -21,6 +23,7 @@ from moefuse.passes.nodes import (
 )
 from moefuse.passes.plumbing import one_hot
 from moefuse.passes.positions import (
+    Sizes,
     flattened,
     join,
     product,
@@ -28,10 +31,11 @@ from moefuse.passes.positions import (
     variables_of,
     whole,
 )
-from moefuse.passes.reader import IdCase, Reader
+from moefuse.passes.reader import IdCase
 from moefuse.passes.regions import Ending, Region
+from moefuse.passes.summand import LayerReader
 from moefuse.passes.sums import addends_of
-from moefuse.passes.terms import EXPERT, ONE, ZERO, Position, Size, Symbol, Term, apply
+from moefuse.passes.terms import EXPERT, ONE, ZERO, Position, Symbol, Term, apply
 from moefuse.passes.views import broadcasts, size_in
 from moefuse.passes.zeros import vanishes
 from moefuse.torch_internals import operator_name
@@ -57,7 +61,15 @@ def dense_summand(region: Region, ending: Ending, frame: Frame) -> Term:
     return chosen
 
 
-class _MaskReader(Reader):
+class _Marking(NamedTuple):
+    """`base[token, ids] = values`, or the same with `+=`. There is one entry for each slot."""
+
+    ids: Node
+    values: Any  # a tensor that broadcasts to the ids, or a number
+    adds: bool
+
+
+class _MaskReader(LayerReader):
     """The expert is the slot's own if the case gives it that id, and else none of the token's."""
 
     def __init__(self, region: Region, ending: Ending, frame: Frame, case: IdCase) -> None:
@@ -85,57 +97,54 @@ class _MaskReader(Reader):
                 return ONE if expert is EXPERT else ZERO
         if size_in(addends_of(node)) == self.frame.top_k:
             return self._over_choices(node, position)
-        term = self._marked(node, position) or super()._by_rule(node, position)
-        name, is_float = operator_name(node), value_of(node).is_floating_point()
-        if not term and name == CAST and self.read(input_of(node), position) in (ZERO, ONE):
-            return self.read(input_of(node), position)
-        return term or (
-            self._elementwise(node, position) if is_float and is_elementwise(node) else None
-        )
+        if position is self.frame.score and (marking := self._marking(node)):
+            return self._marked(node, marking)
+        if term := super()._by_rule(node, position):
+            return term
+        if operator_name(node) == CAST and self.read(input_of(node), position) in (ZERO, ONE):
+            return self._elementwise(node, position)
+        computes = value_of(node).is_floating_point() and is_elementwise(node)
+        return self._elementwise(node, position) if computes else None
 
     def _over_choices(self, node: Node, position: Position) -> Term | None:
         """A sum over the token's choices, to which only the slot's own can add."""
         if self.frame.top_k != 1 and not vanishes(self._addend(node, position, self.other_choice)):
             return None
-        own = self._addend(node, position, self.frame.choice)
-        return own if value_of(node).is_floating_point() or own in (ZERO, ONE) else None
+        return _held_by(node, self._addend(node, position, self.frame.choice))
 
-    def _marked(self, node: Node, position: Position) -> Term | None:
-        """`base[token, ids[token, choice]] = source[token, choice]`, or the same with `+=`."""
-        frame, name, sizes = self.frame, operator_name(node), sizes_of(node)
-        if position is not frame.score or sizes[-1] != frame.experts:
-            return None
+    def _marking(self, node: Node) -> _Marking | None:
+        name, sizes = operator_name(node), sizes_of(node)
         if name in ("aten::scatter", "aten::scatter_add") and not node.kwargs:
-            _, dim, ids, source = node.args
-            entries, adds = (*sizes[:-1], frame.top_k), name == "aten::scatter_add"
-            shaped = [
-                each for each in node.all_input_nodes if each in (ids, source) and is_tensor(each)
-            ]
-            if dim not in (-1, len(sizes) - 1) or any(sizes_of(n) != entries for n in shaped):
-                return None
+            marking = _Marking(input_of(node, 2), node.args[3], name == "aten::scatter_add")
+            entries = sizes_of(marking.ids)
+            by_token = node.args[1] in (-1, len(sizes) - 1) and entries[:-1] == sizes[:-1]
+            by_token &= not is_tensor(marking.values) or sizes_of(marking.values) == entries
         elif name == "aten::index_put" and len(indices := leading_indices(node)) == len(sizes):
-            *rows, ids = indices
-            entries, source = sizes_of(indices[-1]), node.args[2]
-            adds = argument_of(node, 3, "accumulate", False)
-            if product(*entries) != frame.slots or not self._are_tokens(rows, entries, sizes[:-1]):
-                return None
+            marking = _Marking(indices[-1], node.args[2], argument_of(node, 3, "accumulate", False))
+            entries = sizes_of(marking.ids)
+            by_token = self._picks_own_token(indices[:-1], entries, sizes[:-1])
         else:
             return None
-        if self._argument(ids, frame.slot, entries) is not self.case.term:
-            return None
-        base = self.read(input_of(node), position)
+        shaped = (product(*entries), sizes[-1]) == (self.frame.slots, self.frame.experts)
+        by_token &= shaped and product(*sizes[:-1]) == self.frame.tokens
+        by_id = by_token and self.read(marking.ids, self.frame.slot) is self.case.term
+        return marking if by_id else None
+
+    def _picks_own_token(self, indices: list[Node], entries: Sizes, sizes: Sizes) -> bool:
+        if not all(broadcasts(sizes_of(each), entries) for each in indices):
+            return False
+        point = [self._argument(each, self.frame.slot, entries) for each in indices]
+        return flattened([*map(whole, point, sizes)], sizes) is self.frame.token
+
+    def _marked(self, node: Node, marking: _Marking) -> Term | None:
+        base = self.read(input_of(node), self.frame.score)
         if self.case.term is not EXPERT:
             return base
-        value = self._argument(source, frame.slot, entries)
-        if not value_of(node).is_floating_point() and value not in (ZERO, ONE):
-            return None
-        return apply("add", base, value) if adds and base is not ZERO else value
+        value = self._argument(marking.values, self.frame.slot, sizes_of(marking.ids))
+        adds = marking.adds and base is not ZERO
+        return _held_by(node, apply("add", base, value) if adds else value)
 
-    def _are_tokens(
-        self, rows: list[Node], entries: tuple[Size, ...], sizes: tuple[Size, ...]
-    ) -> bool:
-        """Whether these indices, which broadcast to the ids, give each slot its token."""
-        if not all(broadcasts(sizes_of(each), entries) for each in rows):
-            return False
-        point = [self._argument(each, self.frame.slot, entries) for each in rows]
-        return flattened([*map(whole, point, sizes)], sizes) is self.frame.token
+
+def _held_by(node: Node, term: Term) -> Term | None:
+    """Terms compute in floats, so another dtype is trusted with a mask and no more."""
+    return term if value_of(node).is_floating_point() or term in (ZERO, ONE) else None

@@ -10,15 +10,16 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing, Weighing
-from moefuse.passes.arithmetic import ROUNDINGS, constant_in, formula_of, inputs_of, unrounded
+from moefuse.passes.arithmetic import ROUNDINGS, formula_of, inputs_of, unrounded
 from moefuse.passes.dense import dense_summand
 from moefuse.passes.frame import Frame, Per, Row, frame_of, row_in
 from moefuse.passes.gemms import Dispatch
 from moefuse.passes.nodes import CAST, Refusal, first_accepted, label, value_of
-from moefuse.passes.plumbing import distinct_choices
+from moefuse.passes.plumbing import distinct_choices, filling_of
 from moefuse.passes.positions import elements_of, sizes_of
-from moefuse.passes.reader import IdCase, Reader
+from moefuse.passes.reader import IdCase
 from moefuse.passes.regions import Ending, Region
+from moefuse.passes.summand import LayerReader
 from moefuse.passes.sums import accumulation
 from moefuse.passes.terms import (
     COLUMN,
@@ -278,7 +279,7 @@ def _match_ending(region: Region, ending: Ending) -> Match:
     def summand(case: IdCase) -> Term:
         if region.down.dispatch is Dispatch.DENSE:
             return dense_summand(region, ending, frame)
-        return Reader(region, ending, frame, case).summand(frame.choice)
+        return LayerReader(region, ending, frame, case).summand(frame.choice)
 
     layer = _Layer(summand(IdCase(0, experts - 1)), frame, dtype)
     (weighing, weights), x, down = layer.weighing(), layer.x, layer.down
@@ -301,7 +302,7 @@ def _match_ending(region: Region, ending: Ending) -> Match:
     operands: Operands[View] = Operands(**views)  # type: ignore[arg-type]
     names = dict(zip(layer.projections, ("gate", "up")[-len(layer.projections) :], strict=True))
     write = accumulation(ending.result)
-    addend = write.base if write and constant_in(write.base) is not ZERO else None
+    addend = write.base if write and filling_of(write.base) is not ZERO else None
     result = ending.result if addend else _final_cast(ending.result)
     spec = MoeSpec(
         experts=experts,

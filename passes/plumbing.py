@@ -18,9 +18,9 @@ from moefuse.passes.nodes import (
     is_tensor,
     value_of,
 )
-from moefuse.passes.positions import elements_of, is_less, sizes_of
+from moefuse.passes.positions import elements_of, is_less, product, sizes_of
 from moefuse.passes.sums import accumulation
-from moefuse.passes.terms import ONE, ZERO, Size
+from moefuse.passes.terms import ONE, ZERO, Constant, Size
 from moefuse.torch_internals import operator_name
 
 INDEX_DTYPES = (torch.int64, torch.int32)
@@ -47,6 +47,10 @@ def _beneath_casts(node: Node) -> Node:
     ):
         node = input_of(node)
     return node
+
+
+def filling_of(node: Node) -> Constant | None:
+    return constant_in(_beneath_casts(node))
 
 
 class Count(NamedTuple):
@@ -84,7 +88,7 @@ def _count_in(counts: Node, experts: int) -> Count | None:
         case "aten::sum":
             ids = _one_hot_sum(counts, experts)
         case _ if (write := accumulation(counts)) and sizes_of(counts) == (experts,):
-            values = [constant_in(_beneath_casts(each)) for each in (write.base, write.source)]
+            values = [filling_of(write.base), filling_of(write.source)]
             ids = write.targets if values == [ZERO, ONE] else None
     return Count(ids, experts - 1) if ids else None
 
@@ -99,18 +103,15 @@ def one_hot(node: Node) -> tuple[Node, Node] | None:
 
 
 def _one_hot_sum(counts: Node, experts: int) -> Node | None:
-    mask = _beneath_casts(summed := input_of(counts))
-    if not (pair := one_hot(mask)) or elements_of(counts) != experts:
+    """The ids in `one_hot(ids, experts)`, summed over all but its last dimension."""
+    mask, sizes = _beneath_casts(input_of(counts)), sizes_of(input_of(counts))
+    if not (pair := one_hot(mask)):
         return None
-    (ids, classes), sizes = pair, sizes_of(summed)
-    reduced = [dim % len(sizes) for dim in argument_of(counts, 1, "dim") or range(len(sizes))]
-    kept = tuple(1 if dim in reduced else size for dim, size in enumerate(sizes))
-    # The ids and the range must lie along different dimensions, in either order.
-    by_class = ((1,) * len(sizes) + sizes_of(classes))[-len(sizes) :] == kept
-    apart = elements_of(mask) == elements_of(ids) * experts
-    in_place = sizes == sizes_of(mask) and max(kept) == experts
-    in_rows = sizes[-1] == kept[-1] == sizes_of(classes)[-1] == elements_of(classes) == experts
-    return ids if apart and (in_rows or (in_place and by_class)) else None
+    ids, classes = pair
+    keeps_last = not {-1, len(sizes) - 1} & {*(argument_of(counts, 1, "dim") or [-1])}
+    lasts = {*sizes[-1:], *sizes_of(classes)[-1:], elements_of(classes), elements_of(counts)}
+    is_outer = elements_of(mask) == product(elements_of(ids), experts)
+    return ids if keeps_last and is_outer and lasts == {experts} else None
 
 
 def _lineage(ids: Node, experts: int) -> Iterator[Node]:

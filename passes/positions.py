@@ -7,12 +7,15 @@ a guard.
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import sympy
 from torch.fx import Node
 
 from moefuse.passes.nodes import shape_of
 from moefuse.passes.terms import Digit, Position, Quotient, Size, Term, quotient
+
+Sizes: TypeAlias = tuple[Size, ...]
 
 ORIGIN = Position(frozenset(), 0)
 
@@ -28,7 +31,7 @@ def simplified(size: Size) -> Size:
     return int(expanded) if expanded.is_number else expanded
 
 
-def sizes_of(node: Node) -> tuple[Size, ...]:
+def sizes_of(node: Node) -> Sizes:
     return tuple(map(simplified, shape_of(node)))
 
 

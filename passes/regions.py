@@ -127,10 +127,12 @@ def _mask_of(gemms: list[Node], total: Node) -> Node | None:
     def picks(node: Node) -> bool:
         if operator_name(node) == "aten::topk":
             return sizes_of(input_of(node))[-1:] == (experts,)
-        return _ids_in(node) is not None and experts in sizes_of(node)
+        if pair := one_hot(node):
+            return elements_of(pair[1]) == experts
+        return _ids_in(node) is not None and sizes_of(node)[-1:] == (experts,)
 
     def stop(node: Node) -> bool:
-        of_tokens = _is_product(node) and node not in gemms and sizes_of(node)[-1] != experts
+        of_tokens = _is_product(node) and node not in gemms and experts not in sizes_of(node)
         return picks(node) or of_tokens or node.op != "call_function"
 
     return max(filter(picks, reach([total], _inputs, stop)), default=None)

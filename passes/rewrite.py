@@ -5,7 +5,7 @@ from torch.fx import Node
 from moefuse.ir.plan import Plan
 from moefuse.passes.builder import Builder, aten, erase_unused, size_arguments
 from moefuse.passes.matcher import Match, View
-from moefuse.passes.nodes import shape_of
+from moefuse.passes.nodes import is_tensor, reach, shape_of
 from moefuse.passes.weighing import build_weights
 from moefuse.runtime.operator import MOE
 
@@ -19,6 +19,17 @@ def _build_view(build: Builder, view: View) -> Node:
     if part and len(part) != shape_of(node)[1]:
         node = build.call(aten.slice.Tensor, node, 1, part.start, part.stop, part.step)
     return node
+
+
+def _erase_idle_bincounts(ids: Node) -> None:
+    """A `bincount` waits for the device, and the checks on its length would keep it alive."""
+    for counts in ids.graph.find_nodes(op="call_function", target=aten.bincount.default):
+        later = reach([counts], lambda node: node.users)
+        only_checked = not any(is_tensor(node) or node.op == "output" for node in later)
+        if only_checked and ids in reach([counts], lambda node: node.all_input_nodes):
+            for node in sorted(later, reverse=True):
+                node.graph.erase_node(node)
+            erase_unused(counts)
 
 
 def replace(match: Match, plan: Plan) -> Node:
@@ -35,7 +46,8 @@ def replace(match: Match, plan: Plan) -> Node:
     if shape_of(fused) != shape_of(match.result):
         result = build.call(aten.reshape.default, fused, sizes)
     if match.addend:
-        result = build.call(aten.add.Tensor, match.addend, result)
+        result = build.call(aten.add.Tensor, result, match.addend)
     match.result.replace_all_uses_with(result)
     erase_unused(match.result)
+    _erase_idle_bincounts(match.operands.ids.node)
     return fused

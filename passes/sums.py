@@ -41,8 +41,9 @@ class RowWrite(NamedTuple):
 def row_write(node: Node) -> RowWrite | None:
     name = operator_name(node).partition("::")[2]
     if name == "index_put" and len(indices := leading_indices(node)) == 1:
-        accumulates = argument_of(node, 3, "accumulate", False)
-        return RowWrite(input_of(node), indices[0], input_of(node, 2), accumulates)
+        values, accumulates = input_of(node, 2), argument_of(node, 3, "accumulate", False)
+        is_whole = shape_of(values) in ((), shape_of(indices[0]) + shape_of(node)[1:])
+        return RowWrite(input_of(node), indices[0], values, accumulates) if is_whole else None
     if name not in ("index_add", "scatter", "scatter_add", "scatter_reduce"):
         return None
     base, dim, index, source = node.args[:4]

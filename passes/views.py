@@ -68,7 +68,7 @@ def position_in_source(view: Node, source: Node, position: Position) -> Position
             return flattened([point[dim] for dim in range(len(before))], before)
     dim, start, step = _cut(view, before)
     length, inner = sizes[dim] if len(sizes) == len(before) else 1, product(*before[dim + 1 :])
-    outer, along, within = coordinates(position, (0, length, inner))
+    outer, along, within = coordinates(position, (product(*before[:dim]), length, inner))
     along = join(along, step, fixed(start))
     return join(join(outer, before[dim], along), inner, within)
 

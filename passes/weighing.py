@@ -75,11 +75,11 @@ def build_weights(build: Builder, weights: Weights, ids: Node, experts: int) -> 
 
     def spread(node: Node, kind: Per) -> Node:
         """As a tensor that broadcasts to the slots."""
-        if kind is Per.SLOT or (kind is Per.LAYER and tokens == top_k == 1 and _is_here(node, ids)):
+        if kind is Per.SLOT:
             return build.rows(node, top_k)
-        if kind is Per.LAYER:
+        if kind is Per.LAYER and not value_of(node).dim():  # perhaps a Python float, on the CPU
             return build.gather_scalars([beneath_wide_casts(node)])
-        if kind is Per.TOKEN:
+        if kind in (Per.LAYER, Per.TOKEN):
             return build.rows(node, 1)
         if kind is Per.EXPERT:
             return build.call(
@@ -95,10 +95,6 @@ def build_weights(build: Builder, weights: Weights, ids: Node, experts: int) -> 
         return result
     rows = tokens if isinstance(tokens, int) else build.call(aten.sym_size.int, ids, 0)
     return build.call(aten.expand.default, result, [rows, top_k])
-
-
-def _is_here(node: Node, ids: Node) -> bool:
-    return value_of(node).device == value_of(ids).device
 
 
 def _evaluate(build: Builder, weights: Weights, inputs: list[Node], device: torch.device) -> Node:

@@ -40,4 +40,5 @@ def _outcome(operator: str, values: tuple[float | None, ...]) -> float | None:
         return None
     with outside_any_trace():
         operands = (torch.tensor(value, dtype=torch.float32, device="cpu") for value in values)
-        return float(OPERATORS[operator](*operands))
+        result = float(OPERATORS[operator](*operands))
+    return None if math.isinf(result) and 0 in values else result  # a zero's sign is not known

@@ -10,6 +10,7 @@ import moefuse
 from moefuse import torch_internals
 from moefuse.ir.options import Options
 from moefuse.passes.fusion import fuse_layers
+from moefuse.runtime import operator
 from tests import families
 from tests.spellings import (
     assert_agree,
@@ -23,6 +24,7 @@ from tests.spellings import (
     switched,
     widened,
 )
+from tests.support import DEVICE, SCHEDULES, Experts, assert_close, swiglu
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -245,3 +247,150 @@ def test_llama4(dtype, tokens, launched):
     for actual, expected in zip(module(*given), block(*given), strict=True):
         assert_agree(actual, expected, 1e-5 if dtype is FP32 else 0.02)
     assert launched.layers == 1
+
+
+LOOK_ALIKES = {
+    "weights of other experts": (
+        gathered,
+        {"project": lambda x, chosen: vectors(chosen.flip(1), x[:, None])},
+        "feeds no second",
+    ),
+    "a weight for each column": (
+        gathered,
+        {"finish": lambda mid, w2, _: (vectors(w2, mid) * w2[..., 0]).sum(1)},
+        "slot's own weight",
+    ),
+    "added to the next token": (
+        scattered,
+        {"add": lambda base, token, rows: base.index_add(0, (token + 1) % 5, rows)},
+        "own token's row",
+    ),
+    "added unsorted": (
+        scattered,
+        {"add": lambda base, _, rows: base.index_add(0, positions(rows) // 2, rows)},
+        "their own slots",
+    ),
+    "added twice over": (
+        scattered,
+        {"add": lambda base, token, rows: base.index_add(0, token, rows, alpha=2)},
+        "no sum",
+    ),
+    "largest for sum": (
+        scattered,
+        {"add": lambda base, t, rows: base.scatter_reduce(0, widened(t, rows), rows, "amax")},
+        "no sum",
+    ),
+    "counted from one": (
+        scattered,
+        {"count": counted(lambda zeros, flat, ones: (zeros + 1).scatter_add(0, flat, ones))},
+        "offsets",
+    ),
+    "weighed before and after": (scattered, {"before": scale}, "one place"),
+    "ids that may repeat": (
+        dense,
+        {"mask": lambda s, w, ids: torch.zeros_like(s).scatter(1, ids // 2, w)},
+        "different ones",
+    ),
+    "a threshold, which ties pass": (
+        dense,
+        {"mask": lambda s, w, _: s * (s >= w[:, -1:])},
+        "different ones",
+    ),
+    "scattered into scores": (dense, {"mask": lambda s, w, ids: s.scatter(1, ids, w)}, "than zero"),
+    "the unchosen kept": (dense, {"mask": lambda s, _, ids: s * ~marks(s, ids)}, "than zero"),
+    "another token's mask": (
+        dense,
+        {"mask": lambda s, _, i: marks(s, i).roll(1, 0) * s},
+        "than zero",
+    ),
+    "a finite logit": (input_scaled, {"unchosen": -9.0}, "more than zero"),
+    "an activation off zero": (input_scaled, {"activation": lambda g, u: g.cos() + u}, "than zero"),
+    "a bias": (input_scaled, {"after": lambda rows, down: rows + down[:, None, :, 0]}, "than zero"),
+    "left sorted": (switched, {"unsort": keep}, "return to their"),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alikes_are_refused_with_a_reason(name):
+    form, changes, reason = LOOK_ALIKES[name]
+    _, findings = fuse(spelled(form, **changes), routed_inputs())
+    assert not any(finding.plan for finding in findings)
+    assert reason in findings[0].reason
+
+
+def attention(x, scores, gate, up, down):
+    affinity = gate @ up.mT
+    kept, ids = affinity.topk(6)
+    weights = torch.full_like(affinity, -torch.inf).scatter(2, ids, kept).softmax(-1)
+    return (weights @ up).transpose(0, 1).flatten(1) @ down.flatten(0, 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        attention,
+        lambda x, scores, gate, up, down: (swiglu(x @ gate.mT, x @ up.mT) @ down.mT).sum(0),
+        spelled(dense, mask=lambda scores, *_: scores.softmax(-1)),
+    ],
+    ids=["top-k attention", "an ensemble of MLPs", "a soft mixture"],
+)
+def test_other_batched_products_give_no_finding(function):
+    assert fuse(function, routed_inputs())[1] == []
+
+
+def test_a_scatter_onto_a_tensor_reads_that_tensor_on_each_call(launched):
+    def function(base, *given):
+        return scattered(*given, base=lambda _: base)
+
+    given = (torch.zeros(3, 32, dtype=BF16, device=DEVICE), *routed_inputs(3))
+    module, _ = fuse(function, given)
+    given[0].normal_()
+    assert_agree(module(*given), function(*given))
+    assert launched.layers == 1
+
+
+def test_a_closed_last_bin_gives_its_id_to_the_last_expert(launched):
+    def function(ids, *given):
+        return scattered(*given, choose=lambda scores, top_k: (scores[:, :top_k], ids))
+
+    given = (torch.tensor([[6, 0], [5, 6], [2, 2]], device=DEVICE), *routed_inputs(3))
+    module, (finding,) = fuse(function, given)
+    assert finding.plan.spec.ids_above == "clamp"
+    assert_agree(module(*given), function(*given))
+    assert launched.layers == 1
+
+
+def test_bincount_leaves_no_read_on_the_host(launched):
+    class Layer(torch.nn.Module):
+        def forward(self, *given):
+            return scattered(*given, count=lambda flat, experts: flat.bincount(minlength=experts))
+
+    given = routed_inputs(3)
+    module = moefuse.fuse(torch.export.export(Layer(), given))
+    assert "aten::bincount" not in operators_in(module)
+    assert_agree(module(*given), Layer()(*given))
+    assert launched.layers == 1
+
+
+@pytest.mark.parametrize("schedule", [*SCHEDULES, "definition"])
+@pytest.mark.parametrize("place", ["input", "activation", "output"])
+def test_weights_apply_at_their_own_place_among_the_biases(place, schedule, launched, monkeypatch):
+    def function(x, ids, weights, gate, up, down, gate_bias, up_bias, down_bias):
+        def weighed(rows, here):
+            return rows * weights[..., None] if here == place else rows
+
+        rows = weighed(x[:, None], "input")
+        mid = swiglu(
+            vectors(gate[ids], rows) + gate_bias[ids], vectors(up[ids], rows) + up_bias[ids]
+        )
+        rows = vectors(down[ids], weighed(mid, "activation")) + down_bias[ids]
+        return weighed(rows, "output").sum(1)
+
+    given = [*vars(Experts.random(3, experts=3, biases=True)).values()]
+    if schedule == "definition":
+        monkeypatch.setattr(operator, "interpreting", lambda: False)
+        given = [tensor.cpu() for tensor in given]
+    module, (finding,) = fuse(function, given, schedule=schedule if schedule in SCHEDULES else None)
+    assert finding.plan.spec.weighing == place
+    assert_close(module(*given), function(*(t.double() if t.dtype is FP32 else t for t in given)))
+    assert (f"moe_{schedule}_down" in launched) == (schedule in SCHEDULES)
