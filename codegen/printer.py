@@ -62,7 +62,8 @@ def print_step(step: Step, shape: str, templates: Mapping[str, str] = TEMPLATES)
         literal = repr(value) if math.isfinite(value) else f'float("{value}")'
         # Triton would type a bare literal as fp64 where it is outside fp32's normal range.
         ordinary = value == 0 or 1e-37 < abs(value) < 1e38
-        broadcasts = step.operator != "pow" and any(isinstance(o, str) for o in step.operands)
+        has_tensor = any(isinstance(each, str) for each in step.operands)
+        broadcasts = has_tensor and step.operator in TEMPLATES.keys() - {"pow"}
         return literal if ordinary and broadcasts else f"tl.full({shape}, {literal}, tl.float32)"
 
     return f"{step.name} = {templates[step.operator].format(*map(operand, step.operands))}"

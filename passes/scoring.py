@@ -122,7 +122,9 @@ class RouterReader(RowReader):
         if not (found := self._segments(input_of(node), dim, rows, kept)):
             return None
         row, length = found
-        positions = Along("largest", (row,), (length, kept))
+        positions: Term = Along("largest", (row,), (length, kept))
+        if length == rows.width == 1:
+            positions = Constant(0.0)  # so a model with a single group of experts never scores it
         values = Along("take", (row, positions), (length, kept))
         # The source's own selection must go altogether: it may break ties in another way.
         for user in node.users:

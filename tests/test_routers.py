@@ -163,6 +163,19 @@ def test_logits_that_are_used_ahead_of_the_last_operand(launched):
     assert launched.count("moe_route") == 1
 
 
+def test_masks_going_in_and_coming_out(launched):
+    def function(x, matrix, banned, gate_up, down):
+        weights, ids = routers.topk((x @ matrix.T).masked_fill(banned, -math.inf).softmax(-1), 3)
+        weak = weights < 0.13
+        weights = weights.masked_fill(weak, 0)
+        return moefuse.ops.moe(x, ids, weights, gate_up, down), ids, weights, weak.T.float()
+
+    given = router_inputs()
+    given[2] = torch.rand(5, 20, device=DEVICE) < 0.5
+    assert_same_routing(fused_router(function, given)(*given), function(*given))
+    assert launched.count("moe_route") == 1
+
+
 def with_a_capacity(logits, bias):
     ids, weights = routers.softmax_first(logits, bias)
     return ids, weights * (weights.cumsum(0) < 0.5)
