@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import register_backend
+from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import install_guard
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext, tracing
 from torch._inductor import config as inductor_config
@@ -230,3 +232,78 @@ def occupy_gpu(cycles: int) -> None:
 def current_stream(device_index: int) -> int:
     """The raw handle, without the cost of a `Stream` object."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers
+
+
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def has_global_hooks() -> bool:
+    hooks = torch.nn.modules.module
+    return bool(hooks._global_forward_pre_hooks or hooks._global_forward_hooks)
+
+
+def storage_identity(tensor: Tensor) -> int:
+    """Unlike an address, it tells apart storages that are empty or on the meta device."""
+    return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write in place."""
+    return tensor._version
+
+
+@contextlib.contextmanager
+def outside_any_call() -> Iterator[None]:
+    """Also clear of the caller's function modes, such as a default device, and of Dynamo."""
+    modes = [
+        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
+    ]
+    callback = torch._C._dynamo.eval_frame.set_eval_frame(None)
+    try:
+        with outside_any_trace():
+            yield
+    finally:
+        torch._C._dynamo.eval_frame.set_eval_frame(callback)
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def _call_as_guard(context: Any) -> None:
+    owner = context.get_local("owner")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    method, argument = (context.get_local(n).as_python_constant() for n in ("method", "argument"))
+
+    def call(value: Any) -> bool:
+        getattr(value, method)(argument)
+        return True
+
+    def install(builder: Any, guard: Any) -> None:
+        # An object's own guards run ahead of those on its attributes.
+        builder.get_guard_manager(guard).add_lambda_guard(call, [f"{guard.name}.{method}()"], None)
+
+    call(owner.value)
+    install_guard(owner.source.make_guard(install))
+
+
+def call_before_each_run(owner: Any, method: str, argument: Any) -> None:
+    """Call a method that Dynamo is not to trace. Compiled code calls it as it checks its guards."""
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_call_as_guard)
+    else:
+        _call_untraced(getattr(owner, method), argument)
+
+
+@torch.compiler.disable
+def _call_untraced(function: Callable[[Any], None], argument: Any) -> None:
+    function(argument)

@@ -1,0 +1,128 @@
+"""The forward of a prepared module: the fused program where that is proved, else the original."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from moefuse.loops.probes import Choice, Rows, Signature
+from moefuse.loops.program import Program
+from moefuse.loops.proof import Proofs
+from moefuse.loops.replica import fingerprint, tensors_of
+from moefuse.loops.stacks import Stack, stack_of
+from moefuse.loops.watch import Watch
+from moefuse.torch_internals import call_before_each_run, forward_hook_tables, has_global_hooks
+
+Key = tuple[Any, ...]  # a signature as plain tuples, which Dynamo can hold as a constant
+
+
+class Bound(NamedTuple):
+    program: Program
+    stacks: list[Stack]
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
+def obstacle_in(module: nn.Module) -> str | None:
+    """What makes the original forward run, until it is undone."""
+    for path, part in module.named_modules():
+        if part.training:
+            return "it is in training mode: call model.eval()"
+        if path and (any(forward_hook_tables(part)) or "forward" in vars(part)):
+            return f"`{path}` has a hook, which the fused operator would pass over: remove it"
+    for path, tensor in module.named_parameters():
+        if type(tensor) is not nn.Parameter:
+            return f"`{path}` is a {type(tensor).__name__}: the experts need plain parameters"
+    if len({tensor.device for tensor in module.parameters()}) > 1:
+        return "its weights are on several devices: move them to one"
+    return None
+
+
+class FusedForward:
+    """`widths` gives, for each tensor argument, how many of its dimensions do not count tokens."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        line: str,
+        widths: Mapping[str, int],
+        choice: Choice,
+        proofs: Proofs,
+    ) -> None:
+        self.module, self.widths, self.choice, self.proofs = module, dict(widths), choice, proofs
+        self.line, self.names = line, parameter_names(module)
+        self.reason: str | None = None  # why the last signature to be analysed is not fused
+        self.chosen: dict[Key, Bound | None] = {}
+        self._bound: dict[Key, Bound | None] = {}
+        self._stacks: list[Stack] = []
+        self._watch: Watch | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has other weights, so it finds its programs and stacks anew."""
+        return FusedForward, (self.module, self.line, self.widths, self.choice, self.proofs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self.names, args))  # noqa: B905
+        arguments.update(kwargs)
+        key = self._key(arguments) if len(arguments) == len(args) + len(kwargs) else None
+        if key is not None:
+            call_before_each_run(self, "choose", key)
+            bound = self.chosen[key]
+            if bound is not None:
+                stacks = [stack.held[0] for stack in bound.stacks]
+                return bound.program.run(self.module, stacks, arguments)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def _key(self, arguments: dict[str, Any]) -> Key | None:
+        """None for a call of a kind that is never fused."""
+        device, described, gradients = None, [], torch.is_grad_enabled()
+        for name, value in arguments.items():
+            if value is None or isinstance(value, bool | str):
+                described.append((name, value))
+                continue
+            if not isinstance(value, Tensor) or name not in self.widths:
+                return None
+            rank = value.dim() - guard_scalar(self.widths[name])
+            if rank not in (1, 2) or value.numel() == 0 or (gradients and value.requires_grad):
+                return None
+            if device is not None and value.device != device:
+                return None
+            widths = tuple([guard_scalar(size) for size in value.shape[rank:]])
+            device = value.device
+            described.append((name, (value.dtype, rank, widths)))
+        if device is None or (device.type != "meta" and torch.is_autocast_enabled(device.type)):
+            return None
+        return gradients, device, tuple(described)
+
+    def choose(self, key: Key) -> None:
+        """Bring `chosen[key]` up to date with the module."""
+        if self._watch is None or not self._watch.sees_no_change():
+            self._bound.clear()
+        if key not in self._bound:
+            _, device, described = key
+            arguments = [
+                (n, Rows(*each) if isinstance(each, tuple) else each) for n, each in described
+            ]
+            usable = (
+                not obstacle_in(self.module) and next(self.module.parameters()).device == device
+            )
+            self._bound[key] = self.bind(Signature(device, tuple(arguments))) if usable else None
+            self._watch = Watch(self.module)
+        trains = key[0] and any(each.requires_grad for each in self.module.parameters())
+        self.chosen[key] = None if trains or has_global_hooks() else self._bound[key]
+
+    def bind(self, signature: Signature) -> Bound | None:
+        """Find the program for such calls, and stack the weights that it reads."""
+        program = self.proofs.program(self.module, fingerprint(self.module), signature, self.choice)
+        self.reason = program if isinstance(program, str) else None
+        if isinstance(program, str):
+            return None
+        tensors = dict(tensors_of(self.module))
+        self._stacks = [stack_of([tensors[path] for path in paths]) for paths in program.stacks]
+        return Bound(program, self._stacks)

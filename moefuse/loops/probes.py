@@ -1,0 +1,149 @@
+"""The inputs and the routings on which a block is run."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
+
+from moefuse.loops.numbers import reporting_lengths
+from moefuse.loops.recorder import Recorder
+from moefuse.loops.replica import fingerprint, replicate, tensors_of
+from moefuse.loops.trace import Trace
+from moefuse.passes.nodes import Refusal
+
+
+class Rows(NamedTuple):
+    """A tensor argument. Integers are expert ids, or one-hot rows if there are two widths."""
+
+    dtype: torch.dtype
+    rank: int  # of the leading dimensions, which count tokens: 1 or 2
+    widths: tuple[int, ...]
+
+
+class Signature(NamedTuple):
+    device: torch.device
+    arguments: tuple[tuple[str, Rows | bool | str | None], ...]
+
+
+class Choice(NamedTuple):
+    """How many experts a router picks from, and how many at least it picks."""
+
+    experts: int
+    top_k: int
+
+
+class Routing(Enum):
+    EVEN = auto()  # every expert in turn
+    RANDOM = auto()
+    FIRST = auto()  # every token to the same experts
+    LAST = auto()
+    IRREGULAR = auto()  # of ids that are given: some twice in a row; of a mask: some dropped
+
+
+@dataclass(frozen=True)
+class Probe:
+    batch: int
+    length: int
+    routing: Routing
+
+    def leading(self, rank: int) -> tuple[int, ...]:
+        return (self.batch, self.length) if rank == 2 else (self.batch * self.length,)
+
+    def scores(self, top_k: int, generator: torch.Generator, shape: torch.Size) -> Tensor:
+        scores = torch.rand(shape, generator=generator, device="cpu")
+        if scores.dim() == 0 or scores.numel() == 0:
+            return scores
+        rows = scores.view(-1, shape[-1])
+        slots = torch.arange(len(rows) * top_k, device="cpu").view(-1, top_k)
+        favoured = {
+            Routing.EVEN: slots,
+            Routing.FIRST: slots % top_k,
+            Routing.LAST: -1 - slots % top_k,
+        }.get(self.routing)
+        if favoured is not None:
+            rows += 2 * torch.zeros_like(rows).scatter(1, favoured % shape[-1], 1)
+        return scores
+
+    def argument(self, rows: Rows, choice: Choice, generator: torch.Generator) -> Tensor:
+        shape = (*self.leading(rows.rank), *rows.widths)
+        if rows.dtype.is_floating_point:
+            return torch.rand(shape, generator=generator, device="cpu").to(rows.dtype)
+        top_k, tokens = math.prod(rows.widths[:1]), self.batch * self.length
+        scores = self.scores(top_k, generator, torch.Size([tokens, choice.experts]))
+        ids, irregular = scores.topk(top_k).indices, self.routing is Routing.IRREGULAR
+        if len(rows.widths) == 2:
+            ids = one_hot(ids, rows.widths[1])
+            ids[1::2, 0] *= not irregular
+        elif irregular:
+            ids[1::2, -1] = ids[1::2, 0]
+        return ids.reshape(shape).to(rows.dtype)
+
+
+def probes_for(choice: Choice) -> Iterator[Probe]:
+    """The first two reach every expert, and each size and count is greater in the first."""
+    length = math.ceil(choice.experts / choice.top_k / 2) + 1
+    yield Probe(3, 2 * length + 3, Routing.EVEN)
+    yield Probe(2, length, Routing.EVEN)
+    yield Probe(1, 1, Routing.RANDOM)
+    yield Probe(1, 7, Routing.RANDOM)
+    yield Probe(5, 1, Routing.FIRST)
+    yield Probe(1, 2, Routing.LAST)
+    yield Probe(2, 2, Routing.IRREGULAR)
+
+
+class Run:
+    """One probe of a replica. If the block raises an error, `trace` holds what came before."""
+
+    def __init__(self, replica: nn.Module, signature: Signature, choice: Choice, probe: Probe):
+        generator = torch.Generator().manual_seed(probe.batch * probe.length)
+        self.replica = replica
+        self.arguments: Mapping[str, Any] = {
+            name: probe.argument(each, choice, generator) if isinstance(each, Rows) else each
+            for name, each in signature.arguments
+        }
+        first = next(each for _, each in signature.arguments if isinstance(each, Rows))
+        self.trace = Trace(probe.leading(first.rank))
+        scores: Callable[..., Tensor] = functools.partial(probe.scores, choice.top_k, generator)
+        self.recorder = Recorder(self.trace, signature.device, scores, generator)
+        for name, tensor in self.arguments.items():
+            if isinstance(tensor, Tensor):
+                self.trace.arguments[name] = self.recorder.admit(tensor, name)
+        for path, tensor in tensors_of(replica):
+            self.trace.tensors[path] = self.recorder.admit(tensor, path)
+
+    def __call__(self) -> Trace:
+        classes = {type(part) for part in self.replica.modules()}
+        with torch.random.fork_rng(devices=[]), reporting_lengths(classes):
+            self.recorder.run(self.replica, dict(self.arguments))
+        return self.trace
+
+
+def failure(error: Exception, trace: Trace) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    first_line = str(error).partition("\n")[0]
+    place = f" (after {trace.calls[-1].site})" if trace.calls else ""
+    return Refusal(
+        f"on an input of {math.prod(trace.leading)} tokens it raises {type(error).__name__}: "
+        f"{first_line}{place}. Keep the loop in a module that runs on the tokens alone"
+    )
+
+
+def record(module: nn.Module, signature: Signature, choice: Choice) -> list[Trace]:
+    replica, traces = replicate(module), []
+    state = fingerprint(replica), [id(tensor) for _, tensor in tensors_of(replica)]
+    for probe in probes_for(choice):
+        run = Run(replica, signature, choice, probe)
+        try:
+            traces.append(run())
+        except Exception as error:
+            raise failure(error, run.trace) from None
+    if state != (fingerprint(replica), [id(tensor) for _, tensor in tensors_of(replica)]):
+        raise Refusal("its forward changes an attribute of the module: return the value instead")
+    return traces

@@ -1,0 +1,98 @@
+"""A module's state, as a copy without weights and as a value that equal modules share."""
+
+from collections.abc import Hashable, Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moefuse.torch_internals import MODULE_REGISTRIES, tensor_tables
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_DEPTH = 3  # how far into a configuration object a change is noticed
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """What the module's own code has set on it, besides its parameters, buffers and children."""
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
+def tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, part in module.named_modules():
+        for table in (*tensor_tables(part), attributes(part)):
+            for name, tensor in table.items():
+                if isinstance(tensor, Tensor):
+                    yield f"{prefix}.{name}".removeprefix("."), tensor
+
+
+def replicate(module: nn.Module) -> nn.Module:
+    """A copy in eval mode with meta tensors and no hooks, which a probe may change at will."""
+    copies: dict[int, Any] = {}
+
+    def copy(item: Any) -> Any:
+        if type(item) in (list, tuple, set):
+            return type(item)(map(copy, item))
+        if type(item) is dict:
+            return {key: copy(value) for key, value in item.items()}
+        if isinstance(item, MethodType) and id(item.__self__) in copies:
+            return MethodType(item.__func__, copy(item.__self__))
+        if id(item) in copies or not isinstance(item, Tensor | nn.Module):
+            return copies.get(id(item), item)
+        if isinstance(item, Tensor):
+            twin: Any = torch.empty(item.shape, dtype=item.dtype, device="meta")
+            copies[id(item)] = nn.Parameter(twin, False) if isinstance(item, nn.Parameter) else twin
+            return copies[id(item)]
+        twin = copies[id(item)] = object.__new__(type(item))
+        nn.Module.__init__(twin)
+        registries = {name: dict(vars(item)[name]) for name in MODULE_REGISTRIES}
+        vars(twin).update(copy(attributes(item) | registries), training=False)
+        vars(twin).pop("forward", None)
+        return twin
+
+    return copy(module)
+
+
+def contents(item: Any) -> Any:
+    """The container in which a setting keeps its own settings, if it has one."""
+    if isinstance(item, dict | list | tuple | set):
+        return item
+    opaque = isinstance(item, Tensor | nn.Module | type | FunctionType | MethodType | ModuleType)
+    return None if opaque else getattr(item, "__dict__", None)
+
+
+def settings_within(item: Any, depth: int = _DEPTH) -> Iterator[Any]:
+    """Each such container, outermost first."""
+    if depth and (inner := contents(item)) is not None:
+        yield inner
+        for part in inner.values() if isinstance(inner, dict) else inner:
+            yield from settings_within(part, depth - 1)
+
+
+def fingerprint(module: nn.Module) -> Hashable:
+    """Equal for modules that make the same calls, whatever their weights hold."""
+    numbers: dict[int, int] = {}
+    described: dict[int, Hashable] = {}
+
+    def describe(item: Any, depth: int = _DEPTH) -> Hashable:
+        if item is None or isinstance(item, int | float | str):
+            return repr(item)
+        if isinstance(item, Tensor):  # its number tells which tensors are tied
+            return numbers.setdefault(id(item), len(numbers)), type(item), item.shape, item.dtype
+        if isinstance(item, nn.Module):
+            if id(item) in numbers:
+                return numbers[id(item)]
+            numbers[id(item)] = len(numbers)
+            state = attributes(item)
+            state.pop("forward", None)
+            for name in MODULE_REGISTRIES:
+                state |= vars(item)[name]
+            return type(item), *state, *map(describe, state.values())
+        if not depth or (inner := contents(item)) is None:
+            return item if isinstance(item, FunctionType | torch.dtype) else id(item)
+        if id(item) not in described:
+            names, parts = (inner, inner.values()) if isinstance(inner, dict) else ((), inner)
+            described[id(item)] = type(item), *names, *[describe(each, depth - 1) for each in parts]
+        return described[id(item)]
+
+    return describe(module)
