@@ -235,6 +235,7 @@ def current_stream(device_index: int) -> int:
 
 
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:

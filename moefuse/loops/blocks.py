@@ -1,43 +1,60 @@
 """Walk a model, and replace or explain each of its loops over experts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from moefuse.ir.options import Options
-from moefuse.loops.discovery import Sighting, has_loop, required_parameters, sightings
-from moefuse.loops.forward import FusedForward, obstacle_in
-from moefuse.loops.probes import Choice, Rows, Signature
+from moefuse.loops.discovery import (
+    Sighting,
+    has_loop,
+    required_parameters,
+    seems_to_route,
+    sightings,
+)
+from moefuse.loops.forward import FusedForward, fused_forward, is_wrapped, obstacle_in
+from moefuse.loops.probes import Choice, Signature
 from moefuse.loops.proof import Proofs
 from moefuse.loops.replica import fingerprint
 from moefuse.passes.fusion import Finding
 
 _REACH = 3  # a loop's router is sought in its own module and in the two above it
 NOT_PREPARED = "its Python loop over experts breaks the graph: call moefuse.prepare(model) first"
+NOT_RUN = (
+    "it could not be run on made-up tokens: let its forward need only the tokens, or move the loop "
+    "to a module that takes the tokens, their expert ids and their weights"
+)
+WRAPPED = "its forward is wrapped, as by a device map: prepare the model before that"
 
 
 class Verdict(NamedTuple):
-    path: str  # of the module to replace or to blame, within the block
+    path: str  # of the module to replace or to blame
     line: str
     reason: str | None
-    signature: Signature | None = None
-    choice: Choice | None = None
+    call: tuple[Signature, Choice] | None = None  # one that is proved
 
 
-def _judge(block: nn.Module, seen: list[Sighting], proofs: Proofs) -> Verdict:
-    """The innermost module with a program, so that the Python around it stays live."""
+def _judge(block: nn.Module, seen: list[Sighting], proofs: Proofs) -> list[Verdict]:
+    """The innermost module with a program, so that the Python around it stays live.
+
+    Where Dynamo cannot trace that Python, the modules around it are replaced as well.
+    """
     refused = []
-    for sighting in seen:
-        reason = sighting.reason
-        for path, signature in sighting.entries:
-            module = block.get_submodule(path)
-            program = proofs.program(module, fingerprint(module), signature, sighting.choice)
-            if not isinstance(program, str):
-                return Verdict(path, sighting.line, None, signature, sighting.choice)
-            reason = program
-        refused.append(Verdict("", sighting.line, reason))
-    return refused[0]
+    for line, reason, choice, entries, recasts in seen:
+        proved: list[Verdict] = []
+        for path, signature in entries:
+            if choice and (recasts or not proved):
+                module = block.get_submodule(path)
+                program = proofs.program(module, fingerprint(module), signature, choice)
+                if isinstance(program, str):
+                    reason = program
+                else:
+                    proved.append(Verdict(path, line, None, (signature, choice)))
+        if proved:
+            return proved
+        refused += [Verdict("", line, reason)] if line else []
+    return refused[:1]
 
 
 def _lineage(path: str) -> list[str]:
@@ -46,22 +63,18 @@ def _lineage(path: str) -> list[str]:
     return [".".join(names[:length]) for length in range(len(names), -1, -1)]
 
 
-def _is_prepared(module: nn.Module) -> bool:
-    return isinstance(vars(module).get("forward"), FusedForward)
-
-
 def _verdicts(model: nn.Module, proofs: Proofs) -> Iterator[Verdict]:
-    """For each loop that is not yet replaced. Paths are within the model."""
+    """For each loop that is not yet replaced."""
     modules = dict(model.named_modules())
-    blocks = {path for path, module in modules.items() if _is_prepared(module)}
+    blocks = {path for path, module in modules.items() if fused_forward(module)}
     settled = {above for path in blocks for above in _lineage(path)}
-    known: dict[object, Verdict | bool] = {}  # True: it routes, and a graph can hold it
+    known: dict[Hashable, list[Verdict] | None] = {}
 
-    def examine(block: nn.Module) -> Verdict | bool:
+    def examine(block: nn.Module) -> list[Verdict] | None:
+        """None if it is not seen to route tokens. Empty if it does, and a graph can hold it."""
         if (state := fingerprint(block)) not in known:
             seen = sightings(block)
-            looping = [each for each in seen if each.line]
-            known[state] = _judge(block, looping, proofs) if looping else bool(seen)
+            known[state] = _judge(block, seen, proofs) if seen else None
         return known[state]
 
     looping = [path for path, module in modules.items() if has_loop(type(module))]
@@ -69,22 +82,17 @@ def _verdicts(model: nn.Module, proofs: Proofs) -> Iterator[Verdict]:
         if path in settled or blocks.intersection(_lineage(path)):
             continue
         near = [p for p in _lineage(path) if type(modules[p]).forward is not nn.Module.forward]
-        near = [each for each in near[:_REACH] if each not in settled]
-        routers = [each for each in near if len(required_parameters(modules[each])) == 1]
+        routers = [p for p in near[:_REACH] if len(required_parameters(modules[p])) == 1]
         # With no router in reach, the module is tried on made-up ids and weights.
         for place in dict.fromkeys([*routers, path]):
-            if verdict := examine(modules[place]):
+            if place not in settled and (verdicts := examine(modules[place])) is not None:
                 blocks.add(place)
                 settled.update(_lineage(place))
-                if isinstance(verdict, Verdict):
-                    yield verdict._replace(path=f"{place}.{verdict.path}".strip("."))
+                yield from (v._replace(path=f"{place}.{v.path}".strip(".")) for v in verdicts)
                 break
-
-
-def _wrapped(module: nn.Module) -> str | None:
-    if "forward" in vars(module):
-        return "its forward is wrapped, as by a device map: prepare the model before that"
-    return None
+        else:
+            if seems_to_route(modules[path]):
+                yield Verdict(path, "", NOT_RUN)
 
 
 def replace_loops(model: nn.Module, options: Mapping[str, Any] | None = None) -> None:
@@ -93,36 +101,29 @@ def replace_loops(model: nn.Module, options: Mapping[str, Any] | None = None) ->
     Without `options`, the loops that are already replaced keep theirs.
     """
     proofs = Proofs(Options.parse(dict(options or {})))
-    for module in filter(_is_prepared, model.modules()):
-        if (
-            options is not None
-            and (old := vars(module)["forward"]).proofs.options != proofs.options
-        ):
-            vars(module)["forward"] = FusedForward(module, old.line, old.widths, old.choice, proofs)
-    for path, line, _, signature, choice in list(_verdicts(model, proofs)):
-        module = model.get_submodule(path)
-        if signature and choice and not _wrapped(module):
-            widths = {
-                n: len(each.widths) for n, each in signature.arguments if isinstance(each, Rows)
-            }
-            forward = vars(module)["forward"] = FusedForward(module, line, widths, choice, proofs)
-            if {(type(each), each.device) for each in module.parameters()} == {
-                (nn.Parameter, signature.device)
-            }:
-                forward.bind(signature)
+    for old in filter(None, map(fused_forward, model.modules())):
+        if options is not None and old.proofs.options != proofs.options:
+            old.module.forward = FusedForward(old.module, old.line, old.widths, old.choice, proofs)
+    for path, line, _, call in list(_verdicts(model, proofs)):
+        if call and not is_wrapped(module := model.get_submodule(path)):
+            signature, choice = call
+            module.forward = forward = FusedForward(module, line, signature.widths, choice, proofs)
+            forward.bind(signature)
 
 
 def loops_left_alone(model: nn.Module) -> list[Finding]:
     """The loops over experts that would run as Python, each with the reason."""
-    findings = [
-        Finding(
-            "moe", path, line, reason=reason or _wrapped(model.get_submodule(path)) or NOT_PREPARED
-        )
-        for path, line, reason, *_ in _verdicts(model, Proofs(Options()))
-    ]
+    found: dict[str, tuple[str, str | None]] = {}
+    for path, line, reason, _ in _verdicts(model, Proofs(Options())):
+        wrapped = is_wrapped(model.get_submodule(path))
+        found[path] = line, reason or (WRAPPED if wrapped else NOT_PREPARED)
     for path, module in model.named_modules():
-        if _is_prepared(module) and (
-            reason := obstacle_in(module) or vars(module)["forward"].reason
-        ):
-            findings.append(Finding("moe", path, vars(module)["forward"].line, reason=reason))
-    return findings
+        if forward := fused_forward(module):
+            found[path] = forward.line, obstacle_in(module) or forward.reason
+    # Of modules within one another, the innermost has the last word.
+    outer = {above for path in found for above in _lineage(path)[1:]}
+    return [
+        Finding("moe", path, line, reason=reason)
+        for path, (line, reason) in found.items()
+        if reason and path not in outer
+    ]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from moefuse.loops import vocabulary as words
+from moefuse.loops.cut import Cut
 from moefuse.loops.growth import Growth
 from moefuse.loops.trace import Call, Trace, Value, held
 
@@ -161,7 +162,7 @@ def _check_step(call: Call, growth: Growth, top_k: int) -> None:
         )
 
 
-def plumbing_of(dropped: Iterable[Call], operands: set[Value]) -> list[Call]:
+def _plumbing_of(dropped: Iterable[Call], operands: set[Value]) -> list[Call]:
     """The calls that lead from the operator's operands to the calls that it replaces."""
     found, pending = set(dropped), list(dropped)
     while pending:
@@ -175,11 +176,12 @@ def plumbing_of(dropped: Iterable[Call], operands: set[Value]) -> list[Call]:
     return sorted(found, key=lambda call: call.index)
 
 
-def check_plumbing(calls: Iterable[Call], ids: Value, growth: Growth, top_k: int) -> None:
-    """The integer steps between the ids and the loop."""
+def checked_plumbing(cut: Cut, growth: Growth) -> list[Call]:
+    """The steps between the ids and the loop's result."""
+    calls = _plumbing_of(cut.dropped, cut.operands)
     for call in calls:
         known = [each for each in call.inputs if each.is_tensor and not each.memory.data]
-        given = [each for each in known if each.call is None and each is not ids]
+        given = [each for each in known if each.call is None and each is not cut.ids]
         chooses = call.reads_data and any(
             each.is_tensor and not each.memory.data for each in call.results
         )
@@ -189,4 +191,5 @@ def check_plumbing(calls: Iterable[Call], ids: Value, growth: Growth, top_k: int
                 "settle the ids ahead of the loop, with -1 for a slot that is dropped"
             )
         if not call.reads_data:
-            _check_step(call, growth, top_k)
+            _check_step(call, growth, cut.top_k)
+    return calls

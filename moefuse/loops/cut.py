@@ -49,9 +49,15 @@ class Cut:
 
 
 def is_mask(ids: Value, trace: Trace) -> bool:
-    """Whether an argument holds a one-hot row for each slot."""
-    leading = 2 if ids.held.shape[:2] == trace.leading else 1
-    return ids.call is None and ids.held.dim() == leading + 2
+    """Whether it holds a row for each slot that is one-hot, or else zero."""
+    if ids.call is None:
+        leading = 2 if ids.held.shape[:2] == trace.leading else 1
+        return ids.held.dim() == leading + 2
+    if ids.call.name != "mul" or len(factors := ids.call.operands) != 2:
+        return False
+    one_hot = [each for each in factors if each.call and each.call.name == "one_hot"]
+    masks = [each for each in factors if each.is_tensor and each.held.dtype is torch.bool]
+    return bool(one_hot and masks) and not one_hot[0].memory.writes
 
 
 def ids_of_mask(mask: Any) -> Any:
@@ -116,21 +122,30 @@ class Search:
         x = self._holder(index, "x", [[slot.token for slot in row] for row in slots])
         base = self._holder(index, "base", starts) if starts[0] else None
         found = False
-        for ids in self._candidates(index, "ids", lambda each: not each.memory.data):
-            table = ids_of_mask(ids.held) if is_mask(ids, self.trace) else ids.held
-            if ids.is_float or (ids.held.dtype is torch.bool and not is_mask(ids, self.trace)):
-                continue
-            if any(
-                write.index > (ids.call.index if ids.call else -1) for write in ids.memory.writes
-            ):
-                continue
-            table = table.reshape(self.tokens, -1)
+        for ids, table in self._routings(index):
             if weights := self._weights(index, table, slots, layer, passes_on):
                 found, top_k = True, table.shape[1]
                 where = self.trace, self.looped, index, layer, result
                 yield Cut(*where, x, ids, top_k, *weights, base, passes_on)
         if not found:
             raise Refusal(NOT_A_SUM)
+
+    def _routings(self, index: int) -> Iterator[tuple[Value, Tensor]]:
+        """The tensors that may hold the ids, each as [tokens, top_k]. Masks are the last resort."""
+
+        def settled(ids: Value) -> bool:
+            made = ids.call.index if ids.call else -1
+            rewritten = any(write.index > made for write in ids.memory.writes)
+            return not (ids.memory.data or ids.is_float or rewritten)
+
+        candidates = list(self._candidates(index, "ids", settled))
+        masks = [ids for ids in candidates if is_mask(ids, self.trace)]
+        for ids in candidates:
+            if ids not in masks and ids.held.dtype is not torch.bool:
+                yield ids, ids.held.reshape(self.tokens, -1)
+        for mask in masks:
+            if mask.held.shape[:-1].numel() % self.tokens == 0:
+                yield mask, ids_of_mask(mask.held).reshape(self.tokens, -1)
 
     def _candidates(self, index: int, role: str, fits: Callable[[Value], bool]) -> Iterator[Value]:
         """The tensors from outside the loop that have a row for each token."""

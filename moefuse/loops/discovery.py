@@ -1,12 +1,12 @@
 """Find the loops over experts in a model, and the calls that reach them, without any input."""
 
+import contextlib
 import dis
 import functools
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,46 +24,60 @@ _MOST_WIDTHS = 4
 
 
 @functools.cache
-def has_loop(owner: type) -> bool:
-    """Whether a class's forward, or a method or neighbouring function that it names, loops."""
-    seen: set[CodeType] = set()
+def _code_of(owner: type) -> list[CodeType]:
+    """A class's forward, with the methods and the neighbouring functions that it names."""
+    found: list[CodeType] = []
 
-    def in_function(function: Any) -> bool:
+    def visit_function(function: Any) -> None:
         function = inspect.unwrap(function) if callable(function) else None
-        if not isinstance(function, FunctionType) or function.__module__.startswith("torch."):
-            return False
-        return in_code(function.__code__, function)
+        if isinstance(function, FunctionType) and not str(function.__module__).startswith("torch."):
+            visit(function.__code__, function)
 
-    def in_code(code: CodeType, function: FunctionType) -> bool:
-        if code in seen:
-            return False
-        seen.add(code)
-        steps = (step.opname for step in dis.get_instructions(code))
-        near = [function.__globals__.get(name) for name in code.co_names]
-        near = [each for each in near if isinstance(each, FunctionType)]
-        return (
-            any("BACKWARD" in step for step in steps)
-            or any(in_code(each, function) for each in code.co_consts if isinstance(each, CodeType))
-            or any(in_function(each) for each in near if each.__module__ == function.__module__)
-            or any(
-                in_function(vars(base).get(name))
-                for name in code.co_names
-                for base in owner.__mro__
-            )
-        )
+    def visit(code: CodeType, function: FunctionType) -> None:
+        if code in found:
+            return
+        found.append(code)
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                visit(constant, function)
+        for name in code.co_names:
+            near = function.__globals__.get(name)
+            if isinstance(near, FunctionType) and near.__module__ == function.__module__:
+                visit_function(near)
+            for base in owner.__mro__:
+                visit_function(vars(base).get(name))
 
-    return in_function(getattr(owner, "forward", None))
+    visit_function(getattr(owner, "forward", None))
+    return found
 
 
-@dataclass
-class Sighting:
+@functools.cache
+def has_loop(owner: type) -> bool:
+    steps = (step for code in _code_of(owner) for step in dis.get_instructions(code))
+    return any("BACKWARD" in step.opname for step in steps)
+
+
+def seems_to_route(module: nn.Module) -> bool:
+    """Going by its source alone, for a module that could not be run."""
+    names = {name for code in _code_of(type(module)) for name in code.co_names}
+    selects = names & {"where", "any", "tolist", "index_add_", *words.RAGGED}
+    return "topk" in names and bool(selects) and _most_experts(module) > 1
+
+
+def _most_experts(module: nn.Module) -> int:
+    lists = [len(m) for m in module.modules() if isinstance(m, nn.ModuleList | nn.ModuleDict)]
+    return max([*lists, *(len(p) for p in module.parameters() if p.dim() == 3)], default=0)
+
+
+class Sighting(NamedTuple):
     """What a run showed of a block that routes tokens."""
 
     line: str = ""  # of its first read on the host; empty if it makes none
+    reason: str | None = None  # why the run failed
     choice: Choice | None = None
     # The modules that hold all of those reads, innermost first, and how each was called.
-    entries: list[tuple[str, Signature]] = field(default_factory=list)
-    reason: str | None = None  # why the run failed
+    entries: tuple[tuple[str, Signature], ...] = ()
+    recasts: bool = False
 
 
 def required_parameters(module: nn.Module) -> list[str]:
@@ -80,8 +94,7 @@ def _guesses(module: nn.Module) -> Iterator[list[tuple[Signature, Choice]]]:
     matrices.sort(key=Tensor.numel)  # a router's is the smallest, and it reads the tokens
     dtype, device = matrices[-1].dtype, matrices[-1].device
     widths = dict.fromkeys(each.shape[dim] for each in matrices for dim in (-1, -2))
-    lists = (len(m) for m in module.modules() if isinstance(m, nn.ModuleList | nn.ModuleDict))
-    experts = max([*lists, *(len(each) for each in matrices if each.dim() == 3)], default=0)
+    experts = _most_experts(module)
     ids, weights = Rows(torch.int64, 1, (2,)), Rows(dtype, 1, (2,))
     routings = {1: [()], 3: [(ids, weights), (weights, ids)] * (experts > 1)}.get(len(names), [])
     for width in list(widths)[:_MOST_WIDTHS]:
@@ -138,33 +151,30 @@ def _sight(module: nn.Module, signature: Signature, guess: Choice) -> Sighting |
             part.register_forward_pre_hook(functools.partial(enter, path), with_kwargs=True)
             part.register_forward_hook(functools.partial(leave, path))
     try:
-        run()
+        run(numbers=False)
     except AlreadyFused:
         return Sighting()
     except Exception as error:
         reason = str(failure(error, trace))
 
-    reads = [call for call in trace.calls if call.on_host and call.name != "__set__"]
+    reads = [call for call in trace.calls if call.on_host]
     choice = _choice_in(trace)
     if not reads:
         return Sighting() if choice and not reason else None
     selects = any(result.is_tensor for call in reads for result in call.results)
     if not choice and not selects and len(signature.arguments) == 1:
         return None
-    sighting = Sighting(str(reads[0].site), choice or guess._replace(experts=max(guess.experts, 2)))
+    line, entries = str(reads[0].site), []
     if reason:
-        sighting.reason = reason
-        return sighting
+        return Sighting(line, reason)
     for path, [(start, arguments), *again] in reversed(visits.items()):
         if not again and start <= reads[0].index and reads[-1].index < ends[path]:
-            try:
+            with contextlib.suppress(TypeError):
                 described = tuple((name, _described(each)) for name, each in arguments.items())
-            except TypeError:
-                continue
-            if isinstance(described[0][1], Rows):
-                sighting.entries.append((path, Signature(signature.device, described)))
-    sighting.entries.append(("", signature))
-    return sighting
+                if described and isinstance(described[0][1], Rows):
+                    entries.append((path, Signature(signature.device, described)))
+    choice = choice or guess._replace(experts=max(guess.experts, 2))
+    return Sighting(line, None, choice, (*entries, ("", signature)), trace.recasts)
 
 
 def sightings(module: nn.Module) -> list[Sighting]:

@@ -14,7 +14,12 @@ from moefuse.loops.proof import Proofs
 from moefuse.loops.replica import fingerprint, tensors_of
 from moefuse.loops.stacks import Stack, stack_of
 from moefuse.loops.watch import Watch
-from moefuse.torch_internals import call_before_each_run, forward_hook_tables, has_global_hooks
+from moefuse.torch_internals import (
+    call_before_each_run,
+    forward_hook_tables,
+    has_global_hooks,
+    outside_any_call,
+)
 
 Key = tuple[Any, ...]  # a signature as plain tuples, which Dynamo can hold as a constant
 
@@ -29,13 +34,26 @@ def parameter_names(module: nn.Module) -> list[str]:
     return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
+def fused_forward(module: nn.Module) -> "FusedForward | None":
+    forward = vars(module).get("forward")
+    return forward if isinstance(forward, FusedForward) else None
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    return "forward" in vars(module) and not fused_forward(module)
+
+
 def obstacle_in(module: nn.Module) -> str | None:
     """What makes the original forward run, until it is undone."""
     for path, part in module.named_modules():
         if part.training:
             return "it is in training mode: call model.eval()"
-        if path and (any(forward_hook_tables(part)) or "forward" in vars(part)):
+        if path and (any(forward_hook_tables(part)) or is_wrapped(part)):
             return f"`{path}` has a hook, which the fused operator would pass over: remove it"
+    return _obstacle_in_weights(module)
+
+
+def _obstacle_in_weights(module: nn.Module) -> str | None:
     for path, tensor in module.named_parameters():
         if type(tensor) is not nn.Parameter:
             return f"`{path}` is a {type(tensor).__name__}: the experts need plain parameters"
@@ -45,7 +63,7 @@ def obstacle_in(module: nn.Module) -> str | None:
 
 
 class FusedForward:
-    """`widths` gives, for each tensor argument, how many of its dimensions do not count tokens."""
+    """`widths` is that of a signature, and holds for all the module's calls."""
 
     def __init__(
         self,
@@ -102,27 +120,35 @@ class FusedForward:
 
     def choose(self, key: Key) -> None:
         """Bring `chosen[key]` up to date with the module."""
-        if self._watch is None or not self._watch.sees_no_change():
+        if (
+            self._watch is None
+            or not self._watch.sees_no_change()
+            or not all(s.held for s in self._stacks)
+        ):
             self._bound.clear()
+            self._stacks = [stack for stack in self._stacks if stack.held]
+        gradients, device, described = key
         if key not in self._bound:
-            _, device, described = key
-            arguments = [
-                (n, Rows(*each) if isinstance(each, tuple) else each) for n, each in described
-            ]
-            usable = (
-                not obstacle_in(self.module) and next(self.module.parameters()).device == device
-            )
-            self._bound[key] = self.bind(Signature(device, tuple(arguments))) if usable else None
-            self._watch = Watch(self.module)
-        trains = key[0] and any(each.requires_grad for each in self.module.parameters())
+            arguments = [(n, Rows(*d) if isinstance(d, tuple) else d) for n, d in described]
+            signature = Signature(device, tuple(arguments))
+            bound = None if obstacle_in(self.module) else self.bind(signature)
+            if bound and any(bound.program.effects):
+                with outside_any_call():
+                    bound.program.effects.apply(self.module)
+                self._bound.clear()
+            self._bound[key], self._watch = bound, Watch(self.module)
+        trains = gradients and any(each.requires_grad for each in self.module.parameters())
         self.chosen[key] = None if trains or has_global_hooks() else self._bound[key]
 
     def bind(self, signature: Signature) -> Bound | None:
         """Find the program for such calls, and stack the weights that it reads."""
-        program = self.proofs.program(self.module, fingerprint(self.module), signature, self.choice)
+        module = self.module
+        if _obstacle_in_weights(module) or next(module.parameters()).device != signature.device:
+            return None
+        program = self.proofs.program(module, fingerprint(module), signature, self.choice)
         self.reason = program if isinstance(program, str) else None
         if isinstance(program, str):
             return None
-        tensors = dict(tensors_of(self.module))
+        tensors = dict(tensors_of(module))
         self._stacks = [stack_of([tensors[path] for path in paths]) for paths in program.stacks]
         return Bound(program, self._stacks)

@@ -53,7 +53,7 @@ for _name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow"):
     setattr(Number, f"__r{_name}__", _arithmetic(_name, reflected=True))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg"):
     setattr(Number, f"__{_name}__", _arithmetic(_name))
-for _function in (bool, int, float, format, hash, operator.index):
+for _function in (bool, int, float, format, hash, round, operator.index, math.ceil, math.floor):
     _name = f"__{_function.__name__}__"
     setattr(Number, _name, _conversion(_function, _name))
 

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from moefuse.loops.numbers import reporting_lengths
 from moefuse.loops.recorder import Recorder
-from moefuse.loops.replica import fingerprint, replicate, tensors_of
+from moefuse.loops.replica import Effects, fingerprint, replicate, tensors_of
 from moefuse.loops.trace import Trace
 from moefuse.passes.nodes import Refusal
 
@@ -29,6 +28,11 @@ class Rows(NamedTuple):
 class Signature(NamedTuple):
     device: torch.device
     arguments: tuple[tuple[str, Rows | bool | str | None], ...]
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """For each tensor, how many of its dimensions do not count tokens."""
+        return {name: len(each.widths) for name, each in self.arguments if isinstance(each, Rows)}
 
 
 class Choice(NamedTuple):
@@ -117,10 +121,8 @@ class Run:
         for path, tensor in tensors_of(replica):
             self.trace.tensors[path] = self.recorder.admit(tensor, path)
 
-    def __call__(self) -> Trace:
-        classes = {type(part) for part in self.replica.modules()}
-        with torch.random.fork_rng(devices=[]), reporting_lengths(classes):
-            self.recorder.run(self.replica, dict(self.arguments))
+    def __call__(self, numbers: bool = True) -> Trace:
+        self.recorder.run(self.replica, dict(self.arguments), numbers)
         return self.trace
 
 
@@ -135,15 +137,19 @@ def failure(error: Exception, trace: Trace) -> Refusal:
     )
 
 
-def record(module: nn.Module, signature: Signature, choice: Choice) -> list[Trace]:
-    replica, traces = replicate(module), []
-    state = fingerprint(replica), [id(tensor) for _, tensor in tensors_of(replica)]
+def record(module: nn.Module, signature: Signature, choice: Choice) -> tuple[list[Trace], Effects]:
+    replica, traces, states = replicate(module), [], set()
+    tensors = [tensor for _, tensor in tensors_of(replica)]
     for probe in probes_for(choice):
         run = Run(replica, signature, choice, probe)
         try:
             traces.append(run())
         except Exception as error:
             raise failure(error, run.trace) from None
-    if state != (fingerprint(replica), [id(tensor) for _, tensor in tensors_of(replica)]):
+        states.add(fingerprint(replica))
+    effects = Effects.between(expected := replicate(module), replica)
+    effects.apply(expected)
+    kept = all(old is new for old, (_, new) in zip(tensors, tensors_of(replica), strict=False))
+    if states != {fingerprint(expected)} or not kept:
         raise Refusal("its forward changes an attribute of the module: return the value instead")
-    return traces
+    return traces, effects

@@ -17,6 +17,7 @@ from moefuse.ir.spec import MoeSpec, Operands, Weighing
 from moefuse.loops.cut import Cut, ids_of_mask, is_mask
 from moefuse.loops.experts import Operand
 from moefuse.loops.growth import Growth
+from moefuse.loops.replica import Effects
 from moefuse.loops.trace import Call, Value, leaves, mapped, values_in
 from moefuse.passes.nodes import Refusal
 from moefuse.passes.planner import make_plan
@@ -31,6 +32,7 @@ class Program:
 
     run: Callable[..., Any]
     stacks: tuple[tuple[str, ...], ...]  # the paths of the parameters in each
+    effects: Effects  # for the caller to apply
 
 
 def plan_for(cut: Cut, device: torch.device, options: Options) -> str:

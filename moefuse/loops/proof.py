@@ -7,16 +7,21 @@ from torch import nn
 from torch.fx import Graph
 
 from moefuse.ir.options import Options
-from moefuse.loops.control import check_plumbing, check_python, check_spans, plumbing_of
+from moefuse.loops.control import check_python, check_spans, checked_plumbing
 from moefuse.loops.cut import Cut, Search
 from moefuse.loops.growth import Growth
 from moefuse.loops.probes import Choice, Signature, record
 from moefuse.loops.program import Program, plan_for, runnable, write
-from moefuse.loops.trace import Call, Trace
+from moefuse.loops.trace import Call
 from moefuse.passes.nodes import Refusal
 from moefuse.torch_internals import outside_any_call
 
 Result = TypeVar("Result")
+
+REPEATED_IDS = (
+    "it does not add an expert twice for a token that names it twice, and its caller may pass such "
+    "ids: add with index_add_, or prepare the module that holds the router"
+)
 
 
 def _first(search: Search, attempt: Callable[[Cut], Result]) -> Result:
@@ -35,43 +40,47 @@ def _first(search: Search, attempt: Callable[[Cut], Result]) -> Result:
 
 def _check_reach(cut: Cut) -> None:
     """An expert that no probe reached would be left out."""
-    trace, experts = cut.trace, len(cut.layer.ids)
-    read = {operand.memory.source for call in trace.calls for operand in call.operands}
-    unread = [path for path, each in trace.tensors.items() if each.held.dim() > 1]
-    unread = [path for path in unread if trace.tensors[path].memory.source not in read]
-    unread += [each.paths[0] for each in cut.layer.operands.values() if each.shape[0] > experts]
+    trace, experts, stacks = cut.trace, len(cut.layer.ids), cut.layer.operands.values()
+    read = {operand.memory for call in trace.calls for operand in call.operands}
+    shape = trace.tensors[cut.layer.operands["down"].paths[0]].held.shape
+    unread = [p for p, t in trace.tensors.items() if t.held.shape == shape and t.memory not in read]
+    unread += [each.paths[0] for each in stacks if each.shape[0] > experts]
     if unread and cut.ids.held.max() < experts:
-        raise Refusal(
-            f"no routing reaches all of `{unread[0]}`: remove the weights that are unused"
-        )
+        raise Refusal(f"no routing reaches all of `{unread[0]}`: remove the unused weights")
 
 
-def _prove(traces: list[Trace], signature: Signature, choice: Choice, options: Options) -> Program:
+def _prove(module: nn.Module, signature: Signature, choice: Choice, options: Options) -> Program:
+    traces, effects = record(module, signature, choice)
     growth = Growth(traces)
     check_python(traces, growth, choice.top_k)
 
     def generalise(model: Cut) -> Program:
+        """The largest trace gives the program, and every other must give the same."""
         _check_reach(model)
         plan = plan_for(model, signature.device, options)
-        calls = checked_plumbing(model)
+        steps = checked_plumbing(model, growth)
         graph, stacks = write(model, growth, plan)
+
+        def agreeing(cut: Cut) -> list[Call]:
+            if _text(write(cut, growth, plan)[0]) != _text(graph):
+                raise Refusal("it takes other steps for other sizes or routings: keep to one path")
+            return checked_plumbing(cut, growth)
+
         for trace in traces[1:]:
-            cut = _first(Search(trace, growth, model), lambda cut: alike(cut, graph, plan))
-            calls += checked_plumbing(cut)
-        check_spans(calls, growth)
-        return Program(runnable(graph), stacks)
-
-    def checked_plumbing(cut: Cut) -> list[Call]:
-        calls = plumbing_of(cut.dropped, cut.operands)
-        check_plumbing(calls, cut.ids, growth, cut.top_k)
-        return calls
-
-    def alike(cut: Cut, graph: Graph, plan: str) -> Cut:
-        if write(cut, growth, plan)[0].python_code("self").src != graph.python_code("self").src:
-            raise Refusal("it takes other steps for other sizes or routings: keep to one path")
-        return cut
+            try:
+                steps += _first(Search(trace, growth, model), agreeing)
+            except Refusal:
+                if trace is traces[-1] and model.ids.call is None:
+                    raise Refusal(REPEATED_IDS) from None
+                raise
+        check_spans(steps, growth)
+        return Program(runnable(graph), stacks, effects)
 
     return _first(Search(traces[0], growth), generalise)
+
+
+def _text(graph: Graph) -> str:
+    return graph.python_code("self").src
 
 
 class Proofs:
@@ -92,10 +101,11 @@ class Proofs:
         if (known := self._known.get(key)) is None:
             try:
                 with outside_any_call():
-                    known = _prove(
-                        record(module, signature, choice), signature, choice, self.options
-                    )
+                    known = _prove(module, signature, choice, self.options)
             except Refusal as refusal:
                 known = str(refusal)
+            except (RuntimeError, TypeError, ValueError, LookupError) as error:
+                # Torch takes its arguments in more forms than the rules here know of.
+                known = f"a call in its loop cannot be followed ({error!r}): spell it more plainly"
             self._known[key] = known
         return known

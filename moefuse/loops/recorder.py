@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from moefuse.loops import vocabulary as words
-from moefuse.loops.numbers import Number, Shape
+from moefuse.loops.numbers import Number, Shape, reporting_lengths
 from moefuse.loops.trace import Call, Memory, Site, Trace, Value, held, mapped, values_in
 from moefuse.passes.nodes import Refusal
 from moefuse.torch_internals import storage_identity, version_of
@@ -69,14 +69,17 @@ class Recorder(TorchFunctionMode):
         self._values: dict[int, tuple[Tensor, Value]] = {}
         self._memories: dict[int, Memory] = {}
         self._entry: FrameType | None = None
+        self._follows_numbers = False
 
     def admit(self, tensor: Tensor, source: str) -> Value:
         data = tensor.is_floating_point() or tensor.is_meta
         return self._bind(tensor, Memory(data, not data, source))
 
-    def run(self, module: torch.nn.Module, arguments: dict[str, Any]) -> None:
-        self._entry = sys._getframe()
-        with self:
+    def run(self, module: torch.nn.Module, arguments: dict[str, Any], numbers: bool) -> None:
+        """With `numbers`, what Python does with the sizes and counts is recorded too."""
+        self._entry, self._follows_numbers = sys._getframe(), numbers
+        classes = {type(part) for part in module.modules()} if numbers else set()
+        with torch.random.fork_rng(devices=[]), reporting_lengths(classes), self:
             output = module.forward(**arguments)
         self.trace.output = mapped(self._value_of, output)
 
@@ -140,28 +143,48 @@ class Recorder(TorchFunctionMode):
             return self.device
         if name in ("is_cuda", "is_cpu", "is_meta"):
             return name == f"is_{self.device.type}"
-        call = self._begin(function, name, args, kwargs)
-        if name in words.SIZES and call.operands[0].is_weight:
-            self.trace.calls.pop()
+        if name == "__set__":
+            return self._recast(function, *args)
+        if name in words.SIZES and args[0].is_meta:
             return function(*args, **kwargs)
-        result = self._publish(
-            call, self._execute(call), kwargs.get("out", args[0] if args else None)
-        )
+        if self.device.type != "meta" and torch.is_autocast_enabled(self.device.type):
+            raise Refusal("it turns autocast on: cast its weights and its input instead")
+        call = self._begin(function, name, args, kwargs)
+        target = kwargs.get("out", args[0] if args else None)
+        result = self._publish(call, self._execute(call), target)
         call.on_host = _reads_on_host(call)
         return result
 
-    def _execute(self, call: Call) -> Any:
+    def _recast(self, setter: Callable[..., None], tensor: Tensor, new: Any) -> None:
+        """`Module.to(dtype)` within a forward. The tensor is taken to have had that dtype."""
+        old, cast = self._value_of(tensor), getattr(self._value_of(new), "call", None)
+        if not old.is_weight or cast is None or cast.name != "to" or cast.operands != [old]:
+            raise Refusal("it assigns to a tensor's attribute: return a new tensor instead")
+        setter(tensor, new)
+        self._memories[storage_identity(tensor)] = old.memory
+        old.held, self.trace.recasts = tensor.detach(), True
+
+    def _stand_ins(self, call: Call) -> tuple[dict[Value, Tensor], str]:
+        """The tensors on which to make a call, and their device."""
         tensors = {operand: operand.held for operand in call.operands if operand.is_tensor}
-        if call.reads_data:
-            known = [each for each in tensors if not each.memory.data and each in call.inputs]
-            call.indices = {each: each.held.clone() for each in known if _is_index(each)}
-        if weighted := any(operand.is_weight for operand in call.inputs):
-            tensors |= {each: each.held.to("meta") for each in tensors if each.is_float}
-        elif (
-            call.name in words.CHOICES and call.reads_data and (first := call.operands[0]).is_float
-        ):
+        if any(operand.is_weight for operand in call.inputs):
+            if call.name in words.NUMBERS or call.name in words.ESCAPES or call.name == "__bool__":
+                return {each: torch.ones_like(each.held, device="cpu") for each in tensors}, "cpu"
+            return tensors | {
+                each: each.held.to("meta") for each in tensors if each.is_float
+            }, "meta"
+        if call.name in words.CHOICES and call.reads_data and (first := call.operands[0]).is_float:
             tensors[first] = self.scores(first.held.shape).to(first.held.dtype)
-        home = torch.device("meta" if weighted else "cpu")
+        return tensors, "cpu"
+
+    def _execute(self, call: Call) -> Any:
+        tensors, home = self._stand_ins(call)
+        if call.name in ("getitem", "index_select") and any(each.memory.routed for each in tensors):
+            # A sum's zeros are data from the time that an expert's rows are read from them.
+            first = call.operands[0]
+            first.memory.data |= first.is_float and not first.memory.routed
+        if call.reads_data:
+            call.indices = {each: each.held.clone() for each in call.inputs if _is_index(each)}
 
         def local(item: Any) -> Any:
             if isinstance(item, Value):
@@ -180,7 +203,7 @@ class Recorder(TorchFunctionMode):
         result = call.function(*args, **kwargs)
         changed = (each for each in tensors if version_of(tensors[each]) != versions[each])
         call.written = next(changed, None)
-        if weighted and any(each.is_float and not each.is_weight for each in call.inputs):
+        if home == "meta" and any(each.is_float and not each.is_weight for each in call.inputs):
             return mapped(self._noise, result)
         return result
 
@@ -195,6 +218,8 @@ class Recorder(TorchFunctionMode):
         """Record the results, and give what the block is to see of them."""
         call.returns_many = isinstance(result, tuple | list)
         if call.name in words.SIZES or call.name in words.NUMBERS:
+            if not self._follows_numbers:
+                return result
             plain = result.tolist() if call.name == "numpy" else result
             numbers = mapped(lambda number: self._number(call, number), plain)
             if call.name == "numpy":
@@ -229,4 +254,4 @@ def _is_integer(tensor: Tensor) -> bool:
 
 def _is_index(value: Value) -> bool:
     """An index or a mask, as against the zeros that a sum starts from."""
-    return not value.is_float or value.memory.routed
+    return value.is_tensor and not value.memory.data and (not value.is_float or value.memory.routed)

@@ -2,14 +2,14 @@
 
 from collections.abc import Hashable, Iterator
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from moefuse.torch_internals import MODULE_REGISTRIES, tensor_tables
+from moefuse.torch_internals import COMPILED_CALL, MODULE_REGISTRIES, tensor_tables
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+_BOOKKEEPING = {*vars(nn.Module()), "forward", COMPILED_CALL}
 _DEPTH = 3  # how far into a configuration object a change is noticed
 
 
@@ -47,10 +47,37 @@ def replicate(module: nn.Module) -> nn.Module:
         nn.Module.__init__(twin)
         registries = {name: dict(vars(item)[name]) for name in MODULE_REGISTRIES}
         vars(twin).update(copy(attributes(item) | registries), training=False)
-        vars(twin).pop("forward", None)
         return twin
 
     return copy(module)
+
+
+class Effects(NamedTuple):
+    """What a forward sets on its modules, the same on every call."""
+
+    constants: tuple[tuple[str, str, Any], ...]  # a module's path, a name and a value
+    dtypes: tuple[tuple[str, torch.dtype], ...]
+
+    @staticmethod
+    def between(before: nn.Module, after: nn.Module) -> "Effects":
+        old = {path: attributes(part) for path, part in before.named_modules()}
+        constants = [
+            (path, name, value)
+            for path, part in after.named_modules()
+            for name, value in attributes(part).items()
+            if isinstance(value, bool | int | float | str | torch.dtype)
+            and old.get(path, {}).get(name) is not value
+        ]
+        dtypes = {path: tensor.dtype for path, tensor in tensors_of(before)}
+        recast = [(p, t.dtype) for p, t in tensors_of(after) if dtypes.get(p, t.dtype) != t.dtype]
+        return Effects(tuple(constants), tuple(recast))
+
+    def apply(self, module: nn.Module) -> None:
+        for path, name, value in self.constants:
+            setattr(module.get_submodule(path), name, value)
+        for path, dtype in self.dtypes:
+            tensor = dict(tensors_of(module))[path]
+            tensor.data = tensor.data.to(dtype)
 
 
 def contents(item: Any) -> Any:
@@ -84,7 +111,6 @@ def fingerprint(module: nn.Module) -> Hashable:
                 return numbers[id(item)]
             numbers[id(item)] = len(numbers)
             state = attributes(item)
-            state.pop("forward", None)
             for name in MODULE_REGISTRIES:
                 state |= vars(item)[name]
             return type(item), *state, *map(describe, state.values())

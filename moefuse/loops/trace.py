@@ -111,6 +111,7 @@ class Trace:
     tensors: dict[str, Value] = field(default_factory=dict)  # the module's own, by path
     calls: list[Call] = field(default_factory=list)
     output: Any = None
+    recasts: bool = False  # it calls `Module.to`, which Dynamo cannot trace
 
 
 def mapped(function: Callable[[Any], Any], item: Any) -> Any:

@@ -9,7 +9,8 @@ def _names(text: str) -> frozenset[str]:
 CHOICES = _names("topk sort argsort argmax max")
 SIZES = _names("shape size numel nelement len")
 NUMBERS = _names("item tolist numpy")
-ESCAPES = _names("__index__ __int__ __float__ __format__ __hash__")  # Python gets a bare value
+# By these Python gets a bare value.
+ESCAPES = _names("__index__ __int__ __float__ __format__ __hash__ __round__ __ceil__ __floor__")
 RAGGED = _names("nonzero argwhere unique unique_consecutive bincount masked_select")
 METADATA = _names(
     "dtype ndim dim ndimension layout requires_grad is_floating_point is_complex is_nested "

@@ -2,54 +2,79 @@
 
 import copy
 import operator
-from itertools import repeat
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from moefuse.loops.replica import attributes, settings_within
 from moefuse.torch_internals import child_table, forward_hook_tables, tensor_tables
 
 
+class _Entries:
+    def __init__(self, entries: list[tuple[dict[str, Any], str]]) -> None:
+        self._tables, self._names = [table for table, _ in entries], [name for _, name in entries]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(operator.getitem, self._tables, self._names)
+
+
 class Watch:
-    """It is asked on every call, so each question is one pass in C. It keeps no weight alive."""
+    """It is asked on every call, about thousands of modules, so each question is one pass in C."""
 
     def __init__(self, module: nn.Module) -> None:
-        parts = list(module.modules())
-        settings = {id(value): value for part in parts for value in attributes(part).values()}
-        settings.pop(id(vars(module).get("forward")), None)
-        self._containers: list[Any] = [
-            *map(vars, parts),
-            *filter(None, map(child_table, parts)),
-            *(inner for each in settings.values() for inner in settings_within(each)),
-        ]
-        hooks = [table for part in parts[1:] for table in forward_hook_tables(part)]
-        self._containers += filter(None, hooks)
-        self._no_hooks = [table for table in hooks if not table]
-        self._copies = list(map(copy.copy, self._containers))
+        self._parts = parts = list(module.modules())
+        self._hooks_ever, self._hooks = RemovableHandle.next_id, self._count_hooks()
 
-        entries = [(t, name) for part in parts for t in tensor_tables(part) for name in t]
-        self._absent = _columns([(t, name) for t, name in entries if t[name] is None])
-        self._present = _columns([(t, name) for t, name in entries if t[name] is not None])
+        # Whatever is added or removed changes the length of one of these.
+        hooks = [table for part in parts[1:] for table in forward_hook_tables(part)]
+        self._tables = [*map(vars, parts), *filter(None, [*map(child_table, parts), *hooks])]
+        self._lengths = list(map(len, self._tables))
+
+        tensors = [(t, name) for part in parts for t in tensor_tables(part) for name in t]
+        entries = [(table, name) for table, name in tensors if table[name] is None]
+        for part in parts:
+            entries += [(child_table(part), name) for name in child_table(part)]
+            # A plain `Linear` reads only its tensors.
+            names = (
+                ["forward"]
+                if type(part) is nn.Linear
+                else ["forward", "training", *attributes(part)]
+            )
+            entries += [(vars(part), name) for name in names if name in vars(part)]
+        entries += [(vars(part), "training") for part in parts if part.training]
+        self._entries = _Entries(entries)
+        self._objects = list(self._entries)
+
+        settings = {id(value): value for part in parts for value in attributes(part).values()}
+        self._settings = [inner for each in settings.values() for inner in settings_within(each)]
+        self._copies = list(map(copy.copy, self._settings))
+
+        # Tensors go by address, which `tensor.data = ...` changes too, and which keeps none alive.
+        self._tensors = _Entries([(t, name) for t, name in tensors if t[name] is not None])
         self._addresses = self._read_addresses()
+
+    def _count_hooks(self) -> int:
+        return sum(len(table) for part in self._parts[1:] for table in forward_hook_tables(part))
 
     def _read_addresses(self) -> list[int] | None:
         try:
-            return list(map(Tensor.data_ptr, map(operator.getitem, *self._present)))
-        except (KeyError, TypeError, RuntimeError):  # removed, or with no memory of its own
+            return list(map(Tensor.data_ptr, self._tensors))
+        except (TypeError, RuntimeError):  # one is None, or has no memory of its own
             return None
 
     def sees_no_change(self) -> bool:
+        if self._hooks_ever != RemovableHandle.next_id:
+            if self._hooks != self._count_hooks():
+                return False
+            self._hooks_ever = RemovableHandle.next_id
         try:
             return (
-                self._containers == self._copies
-                and not any(self._no_hooks)
+                list(map(len, self._tables)) == self._lengths
+                and all(map(operator.is_, self._entries, self._objects))
+                and self._settings == self._copies
                 and self._read_addresses() == self._addresses
-                and all(map(operator.is_, map(operator.getitem, *self._absent), repeat(None)))
             )
-        except (KeyError, RuntimeError, ValueError):  # two arrays were compared, so one is new
+        except (KeyError, RuntimeError, ValueError):  # an entry is gone, or an array is new
             return False
-
-
-def _columns(entries: list[tuple[Any, str]]) -> tuple[list[Any], list[str]]:
-    return [table for table, _ in entries], [name for _, name in entries]
