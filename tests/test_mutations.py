@@ -146,7 +146,12 @@ class Mutant:
         self._insert(node, lambda call: call(clamp, node, self._limit(node)))
 
     def _limit(self, node):
-        return self.random.choice(self.values[node].flatten()).item()
+        """One of the node's integers, or a float in a wide gap, which no rounding crosses."""
+        levels = self.values[node].unique()
+        if not levels.is_floating_point():
+            return self.random.choice(levels).item()
+        gap = self.random.choice(levels.diff().argsort()[-3:])
+        return levels[gap : gap + 2].double().mean().item()
 
     def factor(self):
         node = self._node(torch.is_floating_point)
@@ -261,8 +266,16 @@ def is_fused(original, seed):
     return any(finding.plan for finding in findings)
 
 
+@pytest.fixture
+def poisoned_memory():
+    """`empty` then holds NaN or the largest integer, which exposes the mutants that read it."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_mutants_are_refused_or_keep_their_result(name, monkeypatch):
+def test_mutants_are_refused_or_keep_their_result(name, monkeypatch, poisoned_memory):
     monkeypatch.setattr(operator, "interpreting", lambda: False)
     original = captured(*PROGRAMS[name]())
     outcomes = [is_fused(original, seed) for seed in range(MUTANTS)]
