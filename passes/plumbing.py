@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from moefuse.passes.arithmetic import constant_in, number
 from moefuse.passes.gemms import Dispatch, ExpertGemm
@@ -18,7 +19,7 @@ from moefuse.passes.nodes import (
     is_tensor,
     value_of,
 )
-from moefuse.passes.positions import elements_of, is_less, product, sizes_of
+from moefuse.passes.positions import elements_of, product, sizes_of
 from moefuse.passes.sums import accumulation
 from moefuse.passes.terms import ONE, ZERO, Constant, Size
 from moefuse.torch_internals import operator_name
@@ -174,6 +175,6 @@ def distinct_choices(ids: Node, experts: int) -> Size | None:
             dim, choices = argument_of(source, 1, "dim", -1), sizes_of(ids)[-1]
         case _:
             return None
-    scores = sizes_of(input_of(source))
-    along_rows = dim in (-1, len(scores) - 1)
-    return choices if along_rows and is_less(scores[-1], experts + 1) else None
+    scores = value_of(input_of(source))
+    along_rows = dim in (-1, scores.dim() - 1)
+    return choices if along_rows and guard_or_false(scores.shape[-1] <= experts) else None

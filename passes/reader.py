@@ -60,7 +60,7 @@ from moefuse.passes.terms import (
     order,
     rank,
 )
-from moefuse.passes.views import broadcast, position_in_source, size_in, viewed
+from moefuse.passes.views import LOOKUPS, broadcast, position_in_source, size_in, viewed
 from moefuse.torch_internals import operator_name
 
 ANY_ROW = Symbol("any row")
@@ -117,6 +117,10 @@ class Reader:
         return None
 
     def _is_operand(self, node: Node, position: Position) -> bool:
+        # With a single slot, sorted rows look just like the tokens' own.
+        if self.frame.slots == 1 and operator_name(node) in LOOKUPS:
+            if elements_of(node) == elements_of(input_of(node)):
+                return False
         return self.frame.is_operand(Element(node, position))
 
     def _elementwise(self, node: Node, position: Position) -> Term:

@@ -28,10 +28,8 @@ from moefuse.passes.nodes import (
 from moefuse.passes.plumbing import distinct_choices, earliest_ids, one_hot, selected_ids
 from moefuse.passes.positions import elements_of, ratio, sizes_of
 from moefuse.passes.sums import accumulation, addends_of, is_sum, reduced_dim, row_write
-from moefuse.passes.views import size_in, viewed
+from moefuse.passes.views import LOOKUPS, size_in, viewed
 from moefuse.torch_internals import operator_name
-
-_LOOKUPS = ("aten::index", "aten::gather", "aten::embedding")
 
 
 class Ending(NamedTuple):
@@ -208,9 +206,9 @@ def _may_finish(node: Node, rows: Node) -> bool:
     name = operator_name(node)
     if name == "aten::add":  # a residual or a shared expert is not looked up by id
         others = [other for other in node.all_input_nodes if other is not rows]
-        return any(operator_name(_beneath_views(other)) in _LOOKUPS for other in others)
+        return any(operator_name(_beneath_views(other)) in LOOKUPS for other in others)
     weighs = name in ("aten::mul", "aten::div", "aten::where", CAST) and is_elementwise(node)
-    unsorts = name in _LOOKUPS or (row_write(node) is not None and not accumulation(node))
+    unsorts = name in LOOKUPS or (row_write(node) is not None and not accumulation(node))
     return weighs or unsorts or is_reshape(node)
 
 

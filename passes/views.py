@@ -22,6 +22,7 @@ from moefuse.passes.positions import (
 from moefuse.passes.terms import Position, Size
 from moefuse.torch_internals import operator_name, size_expression
 
+LOOKUPS = ("aten::index", "aten::gather", "aten::embedding")
 _SPLITS = ("aten::split", "aten::split_with_sizes", "aten::unbind")
 _VIEWS = {
     *("aten::view", "aten::reshape", "aten::_unsafe_view", "aten::squeeze", "aten::unsqueeze"),

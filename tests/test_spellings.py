@@ -214,6 +214,12 @@ def test_sizes_that_coincide(form, tokens, top_k, experts, launched):
     assert check_fused(spelled(form, top_k=top_k), given, launched).top_k == top_k
 
 
+def test_a_single_slot_needs_no_sort(launched):
+    function, given = spelled(switched), routed_inputs(1)
+    check_fused(function, given, launched)
+    assert "aten::sort" not in operators_in(fuse(function, given)[0])
+
+
 @pytest.mark.parametrize("form", [*FORMS, switched])
 def test_one_graph_serves_every_token_count(form, launched):
     findings = []
