@@ -13,10 +13,10 @@ LAYOUTS = ["gate_first", "up_first", "interleaved", "separate", "no_gate"]
 each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
 
 
-def kernels_of(schedule, finalize="separate"):
+def kernels_of(schedule, adds_into_result=False):
     if schedule == "slot":
         return ["moe_slot_up", "moe_slot_down"]
-    combine = ["moe_combine"] if finalize == "separate" else []
+    combine = [] if adds_into_result else ["moe_combine"]
     return ["moe_sort", f"moe_{schedule}_up", f"moe_{schedule}_down", *combine]
 
 
@@ -41,7 +41,7 @@ def test_every_strategy_in_every_dtype(strategy, dtype, weighted, launched):
     layer = Experts.random(9, dtype=dtype)
     layer.weights = layer.weights if weighted else None
     assert_close(layer.run(schedule=schedule, finalize=finalize), layer.expected())
-    assert launched == kernels_of(schedule, finalize)
+    assert launched == kernels_of(schedule, finalize == "scatter" and dtype is torch.float32)
 
 
 @pytest.mark.parametrize("seed", range(12))
