@@ -62,7 +62,7 @@ def _read(chain: list[Node], width: int) -> Epilogue | None:
     try:
         term = RowReader(may_enter).read(last, Rows(width))
         size_arguments(last)
-    except Refusal:
+    except (Refusal, RecursionError):
         return None
     inputs = inputs_of(term, lambda part: isinstance(part, Along))
     sources = [each for each in inputs if isinstance(each, Source) and each.node not in chain]

@@ -70,7 +70,9 @@ def match_shared(source: Source, x: Node, routed: MoeSpec) -> SharedExpert | Non
     down = linear_in(source.node, routed.out_features) if source.rows.per_token else None
     if down is None:
         return None
-    reader = RowReader()
+    # Reading stops at the tokens, or it would walk the residual stream through every layer.
+    start = _origin(x)[0]
+    reader = RowReader(lambda node: node > start or count(shape_of(node)) == 1)
     activation = unrounded(reader.read(down.x, Rows(down.depth)), routed.dtype)
     inputs = inputs_of(activation, lambda term: isinstance(term, Along))
     found = {term: part for term in inputs if (part := _part(term, x))}

@@ -41,9 +41,11 @@ def test_weights_past_two_to_the_32():
         assert_close(moefuse.ops.moe(*arguments, schedule=schedule), expected)
 
 
-@pytest.mark.parametrize("name", [name for name in SHAPES if name != "mixtral"])
+@pytest.mark.parametrize(
+    "name", [name for name in SHAPES if name != "mixtral" and "shared" not in name]
+)
 def test_real_shapes_at_uneven_token_counts(name):
-    hidden, width, experts, top_k, transposed = SHAPES[name]
+    (hidden, width, experts, top_k, _), transposed = SHAPES[name], SHAPES[name].transposed
     for tokens in (1, 3, 37, 200, 1500):
         layer = Experts.random(tokens, hidden, width, experts, top_k, torch.bfloat16, transposed)
         out = layer.run("interleaved" if transposed else "gate_first", transposed)

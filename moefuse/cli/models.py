@@ -27,11 +27,12 @@ def model_without_weights(name: str, dtype: torch.dtype) -> Any:
 
 def model_of_shape(shape: Shape) -> Any:
     config = transformers.AutoConfig.for_model(
-        "gpt_oss" if shape.transposed else "qwen3_moe",
+        shape.family,
         hidden_size=shape.hidden,
         intermediate_size=shape.width,
         moe_intermediate_size=shape.width,
-        num_local_experts=shape.experts,
+        first_k_dense_replace=0,
+        **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), shape.experts),
         num_experts_per_tok=shape.top_k,
         norm_topk_prob=True,
         num_hidden_layers=1,
