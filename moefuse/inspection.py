@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torch.fx import GraphModule, Node
+from torch.nn import Module
 
 from moefuse import torch_internals
 from moefuse.backend import split_options
@@ -16,6 +17,7 @@ from moefuse.ir.device import Device
 from moefuse.ir.layout import Layouts
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
+from moefuse.loops import loops_left_alone
 from moefuse.passes.fusion import Finding, fuse_layers, skip_layers
 from moefuse.passes.nodes import value_of
 from moefuse.report import Report, plan_text, router_text
@@ -50,6 +52,8 @@ def _inspect(
         show("after", module)
 
     torch_internals.observe_graphs(function, args, kwargs, observe)
+    if isinstance(model := getattr(function, "__self__", function), Module):
+        findings += loops_left_alone(model)
     return Report.of(findings)
 
 

@@ -93,9 +93,8 @@ class Report:
     def __str__(self) -> str:
         if not self.fused and not self.skipped:
             return (
-                "No expert GEMMs were found. moefuse fuses experts that are written with a grouped "
-                "GEMM, or with bmm on indexed weights; in transformers, load the model with "
-                'experts_implementation="grouped_mm".'
+                "No layer of experts was found. If the model loops over its experts in Python, "
+                "call moefuse.prepare(model) first."
             )
         plans, routers = self.plans, self.routers
 

@@ -66,12 +66,12 @@ def _decompose_remaining_products(graph: Graph) -> None:
 
     if not inductor_config.coordinate_descent_tuning:
         return
-    for product in (aten.bmm.default, aten.mm.default):
+    for product, function in ((aten.bmm.default, torch.bmm), (aten.mm.default, torch.mm)):
         for node in graph.find_nodes(op="call_function", target=product):
             if 1 in map(size_expression, node.meta["val"].shape[-2:]):
                 match = CallFunctionVarArgs(product).match(node)
                 assert isinstance(match, Match)
-                match.replace_by_example(lambda a, b, f=product: f(a, b), node.args)
+                match.replace_by_example(function, node.args)
 
 
 @functools.cache

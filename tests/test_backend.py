@@ -81,11 +81,14 @@ def test_modes_options_and_the_user_s_pass_reach_inductor(inside_options, launch
     assert launched.layers == 1
 
 
-def test_other_batched_products_still_compile_under_coordinate_descent():
+def test_other_products_still_compile_under_coordinate_descent():
+    def products(a, b):
+        return torch.bmm(a, b.mT) + a[0] @ b[:, 0].T
+
     a, b = torch.randn(2, 4, 1, 8, device=DEVICE)
     options = {"coordinate_descent_tuning": True}
-    compiled = torch.compile(lambda a, b: torch.bmm(a, b.mT), backend="moefuse", options=options)
-    assert_close(compiled(a, b), torch.bmm(a, b.mT))
+    compiled = torch.compile(products, backend="moefuse", options=options)
+    assert_close(compiled(a, b), products(a, b))
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_explain_says_that_gradients_stop_fusion():
 
 def test_explain_says_what_to_change_in_a_model_with_expert_loops():
     report = moefuse.explain(tiny_model("mixtral", "eager", layers=1), tokens())
-    assert 'experts_implementation="grouped_mm"' in str(report)
+    assert "moefuse.prepare(model)" in str(report)
 
 
 def test_explain_does_not_use_up_the_recompile_limit(launched):
