@@ -10,6 +10,9 @@ from torch.nn import Module
 
 from moefuse.backend import split_options
 from moefuse.ir.options import Options
+from moefuse.loops import replace_loops
+from moefuse.loops.forward import fused_forward
+from moefuse.ops.planning import warn_unfused
 
 Model = TypeVar("Model", bound=Module)
 
@@ -30,11 +33,16 @@ def _prepare(model: Module, keywords: Mapping[str, Any] | None) -> None:
     if keywords is not None:
         ours, _ = split_options(keywords.get("options") or {}, keywords.get("mode"))
         options = dict(dataclasses.asdict(ours).items() - dataclasses.asdict(Options()).items())
+    refused = {}
     if _uses_transformers(model):
         from moefuse.integrations import transformers
 
-        transformers.fuse_experts(model, options)
+        refused = transformers.fuse_experts(model, options)
         transformers.compile_decode(model, keywords)
+    replace_loops(model, options)
+    for module, reason in refused.items():
+        if not fused_forward(module):  # its own loop may have been replaced instead
+            warn_unfused(type(module).__name__, reason)
 
 
 def prepare(model: Model, **options: Any) -> Model:

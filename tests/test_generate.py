@@ -241,13 +241,13 @@ def test_an_activation_that_cannot_be_lifted_keeps_its_result(gate, reason, laun
     assert not launched
 
 
-def test_an_eager_forward_that_ignores_its_gate_is_left_alone(launched):
+def test_an_eager_forward_that_ignores_its_gate_keeps_its_result(launched):
     experts, inputs = routed(implementation="eager")
     experts._apply_gate = sliced_up_first
     expected = experts(*inputs)
-    with pytest.warns(UserWarning, match="its own forward gives another result"):
-        assert torch.equal(moefuse.prepare(experts)(*inputs), expected)
-    assert not launched
+    assert_close(moefuse.prepare(experts)(*inputs), expected)
+    assert experts.config._experts_implementation == "eager"  # it is fused as a loop
+    assert launched.layers == 1
 
 
 def test_experts_with_an_interface_of_their_own_are_left_alone(launched):

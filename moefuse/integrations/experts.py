@@ -1,7 +1,6 @@
 """The experts implementation "moefuse". Importing this registers it with transformers 5."""
 
 import inspect
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +13,13 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 from moefuse.ir.spec import COMPUTE_DTYPES, Operands
 from moefuse.ops.experts import run_experts
 from moefuse.ops.packed import record_packed
-from moefuse.ops.planning import CannotFuse, Settings, plan_call
+from moefuse.ops.planning import CannotFuse, Settings, plan_call, warn_unfused
 from moefuse.ops.tape import Recording, record
 from moefuse.runtime.operator import needs_gradients, warn_of_gradients
 
 NAME = "moefuse"
+# What a user's code raises on meeting a stand-in, where it expects a tensor.
+_MISUSES = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,9 @@ def _activation(module: Any, down: Tensor) -> tuple[Recording, str]:
     try:
         if not module.has_gate:
             return record(module.act_fn, 1), "gate_first"
-        width = guard_scalar(down.shape[1 if module.is_transposed else 2])
+        width = int(guard_scalar(down.shape[1 if module.is_transposed else 2]))
         return record_packed(module._apply_gate, width)
-    except Exception as failure:  # the user's code met a stand-in, where it expects a tensor
+    except _MISUSES as failure:
         reason = f"{failure.args[0]}" if failure.args else "its activation needs real tensors"
     raise CannotFuse(reason)  # Dynamo cannot trace `raise ... from`
 
@@ -108,11 +109,6 @@ def _as_call(
         Operands(rows, ids, up, down, weights, None, up_bias, None, down_bias),
         Settings(recording, layout, module.is_transposed, x.dtype, origin.options, id_rule),
     )
-
-
-@torch.compiler.assume_constant_result  # Dynamo cannot trace a warning, so it warns as it traces
-def warn_unfused(name: str, reason: str) -> None:
-    warnings.warn(f"running {name} unfused: {reason}", stacklevel=1)
 
 
 @torch.compiler.assume_constant_result

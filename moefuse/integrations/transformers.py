@@ -53,8 +53,11 @@ def _switch_configs(model: Module, chosen: list[Module], kept: list[Module], nam
                 config._experts_implementation = name
 
 
-def fuse_experts(model: Module, options: dict[str, Any] | None) -> None:
-    """`options` are moefuse's own. None keeps those of an earlier call."""
+def fuse_experts(model: Module, options: dict[str, Any] | None) -> dict[Module, str]:
+    """Gives the experts that were left as they are, each with the reason.
+
+    `options` are moefuse's own. None keeps those of an earlier call.
+    """
     candidates: list[Any] = [
         module
         for module in model.modules()
@@ -62,10 +65,10 @@ def fuse_experts(model: Module, options: dict[str, Any] | None) -> None:
         and hasattr(vars(module).get("config"), "_experts_implementation")
     ]
     if not candidates:  # as in transformers 4, which has no experts interface
-        return
+        return {}
     from moefuse.integrations import experts
 
-    chosen, kept = [], []
+    chosen, kept = [], {}
     for module in candidates:
         origin, current = experts.origin_of(module), module.config._experts_implementation
         origin = dataclasses.replace(
@@ -82,6 +85,6 @@ def fuse_experts(model: Module, options: dict[str, Any] | None) -> None:
                 chosen.append(module)
             module.moefuse_origin = origin
         except CannotFuse as refusal:
-            experts.warn_unfused(type(module).__name__, str(refusal))
-            kept.append(module)
-    _switch_configs(model, chosen, kept, experts.NAME)
+            kept[module] = str(refusal)
+    _switch_configs(model, chosen, list(kept), experts.NAME)
+    return kept

@@ -1,6 +1,7 @@
 """From the arguments of `ops.moe` to a plan, cheaply in eager code and free in compiled."""
 
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,11 @@ LAYOUTS = {
 
 class CannotFuse(ValueError):
     """The call is well formed, but no kernel can be generated for it."""
+
+
+@torch.compiler.assume_constant_result  # Dynamo cannot trace a warning, so it warns as it traces
+def warn_unfused(name: str, reason: str) -> None:
+    warnings.warn(f"running {name} unfused: {reason}", stacklevel=1)
 
 
 class Settings(NamedTuple):
