@@ -49,15 +49,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    from moefuse.cli.models import model_without_weights
+    from moefuse.cli.layers import Layers
+    from moefuse.cli.models import model_without_weights, text_inputs
 
     model = model_without_weights(arguments.model, getattr(torch, arguments.dtype))
-    ids = torch.zeros(1, arguments.tokens, dtype=torch.long, device="meta")
+    layers = Layers(moefuse.prepare(model), text_inputs(model, arguments.tokens))
     options = {"arch": arguments.arch}
     if arguments.command == "explain":
-        print(moefuse.explain(model, ids, options=options))
+        print(layers.explain(options), layers, sep="\n\n")
     else:
-        print(moefuse.dump(model, (ids,), arguments.directory, options=options))
+        print(layers.dump(arguments.directory, options), layers, sep="\n\n")
         print(f"\nWritten to {arguments.directory}")
 
 

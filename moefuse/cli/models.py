@@ -1,5 +1,7 @@
 """transformers models and MoE blocks, built from a config, on the meta device by default."""
 
+import importlib
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,25 @@ from torch.nn import Module
 from moefuse.cli.shapes import Shape
 
 
+def _model_class(config: Any) -> Any:
+    """For the text part of a multimodal model, which no auto class may know."""
+    name = type(config).__module__.replace(".configuration_", ".modeling_")
+    for each in vars(importlib.import_module(name)).values():
+        if getattr(each, "config_class", None) is type(config) and "forward" in vars(each):
+            return each
+    raise ValueError(f"transformers has no model for a {type(config).__name__}")
+
+
 def build_model(config: Any, dtype: torch.dtype, device: str = "meta") -> Any:
     config.use_cache = False
     with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        for known, auto in (
+            (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
+            (transformers.MODEL_MAPPING, transformers.AutoModel),
+        ):
+            if type(config) in known:
+                return auto.from_config(config, dtype=dtype).eval()
+        return _model_class(config)._from_config(config, dtype=dtype).eval()
 
 
 def model_without_weights(name: str, dtype: torch.dtype) -> Any:
@@ -22,7 +39,16 @@ def model_without_weights(name: str, dtype: torch.dtype) -> Any:
         raise ValueError(f"model must be a folder with a config.json, got {name!r}, which has none")
     source = path if path.exists() else name
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    return build_model(config.get_text_config(), dtype)
+    text = config if config.is_encoder_decoder else config.get_text_config()
+    return build_model(text, dtype)
+
+
+def text_inputs(model: Module, tokens: int) -> dict[str, torch.Tensor]:
+    taken = inspect.signature(model.forward).parameters
+    if "input_ids" not in taken:
+        raise ValueError(f"model must take text, got a {type(model).__name__}, which does not")
+    ids = torch.zeros(1, tokens, dtype=torch.long, device="meta")
+    return {name: ids for name in ("input_ids", "decoder_input_ids") if name in taken}
 
 
 def model_of_shape(shape: Shape) -> Any:
