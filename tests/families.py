@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 
+import moefuse
 from tests.support import DEVICE
 
 HIDDEN, WIDTH, EXPERTS, TOP_K, VOCABULARY = 32, 48, 8, 3, 64
@@ -156,3 +157,8 @@ def build(family, dtype=torch.float32, device=DEVICE, tokens=(2, 5), implementat
 def hidden_states(output):
     """Some blocks return their router's logits too."""
     return output[0] if isinstance(output, tuple) else output
+
+
+def without_inductor(block):
+    """Compile with `moefuse.fuse` alone, since Inductor is slow on a CPU."""
+    return torch.compile(block, backend=moefuse.fuse, dynamic=False)
