@@ -1,19 +1,18 @@
 """Unmodified transformers models."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 
 import moefuse
 from moefuse.runtime import operator
+from tests.families import hidden_states, without_inductor
 from tests.support import DEVICE, assert_close, error, in_float64, tiny_model
 
 FAMILIES = ["qwen3_moe", "mixtral", "gpt_oss"]
 SPELLINGS = ["grouped_mm", "batched_mm"]
-
-
-def hidden_states(output):
-    return output[0] if isinstance(output, tuple) else output
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -94,20 +93,42 @@ def granite():
     return model, tokenizer("The capital of France is", return_tensors="pt").input_ids
 
 
-@pytest.mark.checkpoint
-def test_pretrained_granite_is_fused_whole(granite, monkeypatch):
-    model, tokens = granite
-    report = moefuse.explain(model, tokens, use_cache=False)
-    assert (len(report.fused), report.skipped) == (24, [])
+def twin(module):
+    """A copy with the same weights."""
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in module.parameters()})
 
+
+@pytest.fixture
+def layers_run(monkeypatch):
+    """Run fused layers by their definition, which is fast enough for a real model; list them."""
     calls, definition = [], operator.moe_definition
     monkeypatch.setattr(operator, "interpreting", lambda: False)
     monkeypatch.setattr(operator, "moe_definition", lambda *a: calls.append(1) or definition(*a))
-    logits = torch.compile(model, backend="moefuse")(tokens, use_cache=False).logits
+    return calls
+
+
+@pytest.mark.checkpoint
+def test_pretrained_granite_is_fused_whole(granite, layers_run):
+    model, tokens = granite
+    report = moefuse.explain(model, tokens, use_cache=False)
+    assert (len(report.fused), report.skipped) == (24, [])
+    assert all(finding.router for finding in report.fused)
+
+    logits = moefuse.compile(twin(model))(tokens, use_cache=False).logits
     expected = model(tokens, use_cache=False).logits
-    assert len(calls) == 24
+    assert len(layers_run) == 24
     assert error(logits, expected) < 1e-4
     assert torch.equal(logits.argmax(-1), expected.argmax(-1))
+
+
+@pytest.mark.checkpoint
+def test_pretrained_granite_generates_eager_s_text(granite, layers_run):
+    model, tokens = granite
+    settings = dict(do_sample=False, min_new_tokens=32, max_new_tokens=32)
+    expected = model.generate(tokens, **settings)
+    assert not layers_run
+    assert torch.equal(moefuse.compile(twin(model)).generate(tokens, **settings), expected)
+    assert len(layers_run) == 24 * 32
 
 
 @pytest.mark.checkpoint
@@ -116,9 +137,9 @@ def test_a_pretrained_granite_layer_through_the_kernels(granite, launched):
     block, inputs = model.model.layers[11].block_sparse_moe, []
     with block.register_forward_pre_hook(lambda _, args: inputs.extend(args)):
         model(tokens, use_cache=False)
-    exact, x = in_float64(block).to(DEVICE), inputs[0].to(DEVICE)
-    block = in_float64(block).float().to(DEVICE)
-    block.experts.config._experts_implementation = "grouped_mm"
-    out = torch.compile(block, backend="moefuse")(x)
+    # One token: the interpreter takes seconds for each expert that is chosen.
+    exact, x = in_float64(block).to(DEVICE), inputs[0][:, -1:].to(DEVICE)
+    out = without_inductor(copy.deepcopy(block).to(DEVICE))(x)
     assert launched.layers == 1
+    assert "moe_route" in launched
     assert_close(hidden_states(out), hidden_states(exact(x.double())))
