@@ -266,14 +266,22 @@ def version_of(tensor: Tensor) -> int:
 
 
 @contextlib.contextmanager
+def _autocast_off() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+@contextlib.contextmanager
 def outside_any_call() -> Iterator[None]:
-    """Also clear of the caller's function modes, such as a default device, and of Dynamo."""
+    """Also clear of a default device, autocast and Dynamo, whose guards turn function modes off."""
     modes = [
         torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
     ]
     callback = torch._C._dynamo.eval_frame.set_eval_frame(None)
     try:
-        with outside_any_trace():
+        with outside_any_trace(), torch._C._EnableTorchFunction(), _autocast_off():
             yield
     finally:
         torch._C._dynamo.eval_frame.set_eval_frame(callback)

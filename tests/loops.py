@@ -139,6 +139,17 @@ class HostOffsets(Block):
         return out
 
 
+class Split(Block):
+    """Combines the slots by a product."""
+
+    def mix(self, x, ids, weights):
+        flat, order = ids.flatten().sort()
+        sizes = [int(count) for count in flat.bincount(minlength=EXPERTS)]
+        parts = zip(self.experts, x[order // self.top_k].split(sizes), strict=True)
+        slots = torch.cat([expert(rows) for expert, rows in parts])[order.argsort()]
+        return torch.einsum("tkh,tk->th", slots.view(*ids.shape, -1), weights)
+
+
 class TopOne(Block):
     def forward(self, x):
         scores = self.router(x).softmax(-1)
@@ -245,6 +256,7 @@ FUSED = {
     "repeated": Repeated,
     "host_counts": HostCounts,
     "host_offsets": HostOffsets,
+    "split": Split,
     "top_one": TopOne,
     "shared": Shared,
     "stacked": Stacked,
@@ -278,7 +290,7 @@ def _doubling(condition):
 
 class Long(Block):
     def forward(self, x):
-        return super().forward(x) * (2 if x.shape[:-1].numel() > 1000 else 1)
+        return super().forward(x) * (2 if x.shape[1] > 500 else 1)
 
 
 class Unbalanced(Block):
@@ -330,18 +342,21 @@ class Idle(Block):
 
 # Each with a part of its reason.
 LEFT_ALONE = {
-    "long_input": (Long, "compares a number of tokens with 1000"),
+    "long_input": (Long, "compares a number of tokens with 500"),
     "busy_expert": (_doubling(lambda rows: len(rows) > 512), "number of tokens with 512"),
-    "bare_count": (_doubling(lambda rows: int(rows.size(0)) > 512), "bare Python value"),
+    "bare_count": (_doubling(lambda rows: float(rows.size(0)) > 512), "bare Python value"),
     "shifted_count": (_doubling(lambda rows: len(rows) - 512 > 0), "derives a limit"),
     "divided_count": (_doubling(lambda rows: len(rows) // 512), "derives a limit"),
     "sliced_count": (_doubling(lambda rows: rows[512:].numel()), "fixed place"),
     "large_values": (_doubling(lambda rows: rows.abs().max() > 50), "values of activations"),
+    "size_in_tensor": (_doubling(lambda rows: torch.tensor(len(rows)) > 512), "with 512"),
+    "random": (_doubling(lambda rows: torch.rand(()) > 0.9999), "`rand` takes part"),
     "unbalanced": (Unbalanced, "compares a number of tokens with 20"),
     "idle": (Idle, "other steps"),
     "capacity": (_picking(lambda index, ids: index[:300]), "fixed place"),
     "least_of": (_picking(lambda index, ids: index[: min(len(index), 300)]), "with 300"),
     "share_of": (_picking(lambda index, ids: index[: len(ids) // 2]), "derives a limit"),
+    "multiple_of": (_picking(lambda index, ids: index[: 9 * len(ids)]), "fixed place"),
     "ranked": (Ranked, "compares a number of tokens with 300"),
     "clamped_index": (_picking(lambda index, ids: index.clamp(max=999)), "`clamp` takes part"),
     "wrapped_index": (_picking(lambda index, ids: index % 1000), "derives a limit"),
@@ -366,6 +381,10 @@ LEFT_ALONE = {
     "mixed_rows": (
         variant(run=lambda self, expert, rows, weights: expert(rows - rows.mean(0)) * weights),
         "not elementwise",
+    ),
+    "rounded": (
+        variant(run=lambda self, expert, rows, weights: expert(rows.half().float()) * weights),
+        "rounds to torch.float16",
     ),
     "other_width": (
         lambda: _with(Block(), lambda b: b.experts.__setitem__(2, Gated(width=8))),

@@ -40,7 +40,7 @@ def _judge(block: nn.Module, seen: list[Sighting], proofs: Proofs) -> list[Verdi
 
     Where Dynamo cannot trace that Python, the modules around it are replaced as well.
     """
-    refused = []
+    refused: list[Verdict] = []
     for line, reason, choice, entries, recasts in seen:
         proved: list[Verdict] = []
         for path, signature in entries:
@@ -50,7 +50,9 @@ def _judge(block: nn.Module, seen: list[Sighting], proofs: Proofs) -> list[Verdi
                 if isinstance(program, str):
                     reason = program
                 else:
-                    proved.append(Verdict(path, line, None, (signature, choice)))
+                    # The reason against a likelier call stands, until a call shows which it gets.
+                    doubt = refused[0].reason if refused else None
+                    proved.append(Verdict(path, line, doubt, (signature, choice)))
         if proved:
             return proved
         refused += [Verdict("", line, reason)] if line else []
@@ -104,11 +106,13 @@ def replace_loops(model: nn.Module, options: Mapping[str, Any] | None = None) ->
     for old in filter(None, map(fused_forward, model.modules())):
         if options is not None and old.proofs.options != proofs.options:
             old.module.forward = FusedForward(old.module, old.line, old.widths, old.choice, proofs)
-    for path, line, _, call in list(_verdicts(model, proofs)):
+    for path, line, reason, call in list(_verdicts(model, proofs)):
         if call and not is_wrapped(module := model.get_submodule(path)):
             signature, choice = call
             module.forward = forward = FusedForward(module, line, signature.widths, choice, proofs)
-            forward.bind(signature)
+            forward.reason = reason
+            if not reason:
+                forward.bind(signature)
 
 
 def loops_left_alone(model: nn.Module) -> list[Finding]:

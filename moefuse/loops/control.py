@@ -62,9 +62,10 @@ def _bounds(call: Call) -> Iterator[tuple[int, Any]]:
 def _check_bounds(call: Call, growth: Growth) -> None:
     for dim, bound in _bounds(call):
         tensor = call.operands[0]
-        if bound is None or growth.is_count(bound):
+        if bound is None or (isinstance(bound, Value) and bound.is_tensor and bound.held.dim()):
             continue
-        if isinstance(bound, Value) and bound.is_tensor and bound.held.dim():
+        # A count beyond the end is a capacity that this probe did not fill.
+        if growth.is_count(bound) and bound.held <= tensor.held.shape[dim]:
             continue
         if growth.grows(tensor, dim % tensor.held.dim()):
             raise call.refusal(
@@ -82,7 +83,7 @@ def _check_arithmetic(call: Call, growth: Growth, top_k: int) -> None:
         if growth.grows(count) or not count.call or count.call.name not in words.SIZES:
             raise call.refusal(
                 "a number of tokens becomes a bare Python value, which cannot be followed: "
-                "use .item() or .size(0) as it is, without int() or range()"
+                "use it only in slices, in sizes and to test for no tokens"
             )
     elif call.name in words.COMPARISONS and others:
         allowed = _EMPTINESS_OF_LEFT if others[0] is call.args[1] else _EMPTINESS_OF_RIGHT
@@ -93,6 +94,8 @@ def _check_arithmetic(call: Call, growth: Growth, top_k: int) -> None:
         (call.name in words.SHIFTS and any((_tensor(each).abs() > 1).any() for each in others))
         or (call.name in words.DIVISIONS and not _divides_slots(call, top_k))
         or (call.name in ("max", "min") and len(call.operands) > 1)
+        or (call.name in words.ARITHMETIC and result and (_tensor(result) < -1).any())
+        or call.name == "__contains__"
     ):
         raise call.refusal(f"it derives a limit from a number of tokens: {ONLY_EMPTINESS}")
     elif result and result.is_tensor and growth.is_count(result) and result.held.itemsize < 4:
@@ -108,7 +111,7 @@ def _divides_slots(call: Call, top_k: int) -> bool:
 
 
 def check_spans(calls: Iterable[Call], growth: Growth) -> None:
-    """Two counts may be compared as the ends of a span are: never crossed, and at times equal."""
+    """Two counts may be compared or subtracted as the ends of a span are: ordered, at times equal."""
     signs: dict[Hashable, set[float]] = defaultdict(set)
     examples = {}
     for call in (each for each in calls if _compares_counts(each, growth)):
@@ -121,7 +124,7 @@ def check_spans(calls: Iterable[Call], growth: Growth) -> None:
 
 
 def _compares_counts(call: Call, growth: Growth) -> bool:
-    return call.name in words.COMPARISONS and all(map(growth.is_count, call.args[:2]))
+    return call.name in (*words.COMPARISONS, "sub") and all(map(growth.is_count, call.args[:2]))
 
 
 def _on_numbers(call: Call) -> bool:
@@ -139,9 +142,9 @@ def check_python(traces: list[Trace], growth: Growth, top_k: int) -> None:
                 "it branches on, or selects by, the values of activations or weights: "
                 "select tokens by their expert ids, and use torch.where for the rest"
             )
-        _check_bounds(call, growth)
-        if _on_numbers(call):
+        if _on_numbers(call) or call.name in words.ESCAPES:
             _check_step(call, growth, top_k)
+        _check_bounds(call, growth)
     check_spans(filter(_on_numbers, calls), growth)
 
 

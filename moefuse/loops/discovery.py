@@ -157,7 +157,7 @@ def _sight(module: nn.Module, signature: Signature, guess: Choice) -> Sighting |
     except Exception as error:
         reason = str(failure(error, trace))
 
-    reads = [call for call in trace.calls if call.on_host]
+    reads = [call for call in trace.calls if call.on_host and (call.reads_data or call.is_routed)]
     choice = _choice_in(trace)
     if not reads:
         return Sighting() if choice and not reason else None

@@ -245,7 +245,10 @@ class Layer:
         order = {path: position for position, path in enumerate(tensors)}
         ordered = sorted(experts, key=lambda e: [(order[w.path], w.offset) for _, w in e.windows])
         if len(ordered) < 2:
-            raise Refusal("the loop applies fewer than two experts of two projections each")
+            raise Refusal(
+                "the loop is not seen to apply experts to tokens that it picks: give each expert, "
+                "of two or three projections, only its own tokens' rows"
+            )
         first = ordered[0]
         for other in ordered:
             if other.form != first.form:

@@ -138,7 +138,7 @@ class Ledger:
     def _rule(self, call: Call) -> Callable[[Call], Tensor]:
         name = call.name
         if name in words.PRODUCTS:
-            return self._multiply
+            return self._multiply if any(each.is_weight for each in call.inputs) else self._combine
         if name in words.ACCUMULATIONS or (name == "index_put" and call.argument(3, "accumulate")):
             return self._accumulate
         if name in words.CASTS:
@@ -239,13 +239,24 @@ class Ledger:
             terms = [_added(Span(self._enter(term), 1, shape[-1]), offsets) for term in terms]
         return self._new_rows(terms, shape)
 
+    def _combine(self, call: Call) -> Tensor:
+        """A product of each token's weights with its slots' rows."""
+        weights, slots = _weights_and_slots(call)
+        count, width = slots.held.shape[-2:]
+        factors = [Span(label, 0, width) for label in self.labels(weights).flatten().tolist()]
+        pairs = zip(self.rows(self.labels(slots), call), factors, strict=True)
+        parts = [Span(self._enter(Apply("mul", torch.mul, pair)), 1, width) for pair in pairs]
+        return self._sums(parts, count, call.results[0].held.shape)
+
+    def _sums(self, rows: list[Span], count: int, shape: torch.Size) -> Tensor:
+        groups = [rows[start : start + count] for start in range(0, len(rows), count)]
+        return self._new_rows([_added(*group) for group in groups], shape)
+
     def _sum(self, call: Call) -> Tensor:
         labels, dim = self.labels(call.args[0]), call.argument(1, "dim")
         shape = call.results[0].held.shape
         if isinstance(dim, int) and dim % labels.dim() < labels.dim() - 1:
-            rows, count = self.rows(labels.movedim(dim, -2), call), labels.shape[dim]
-            groups = [rows[start : start + count] for start in range(0, len(rows), count)]
-            return self._new_rows([_added(*group) for group in groups], shape)
+            return self._sums(self.rows(labels.movedim(dim, -2), call), labels.shape[dim], shape)
         if not isinstance(dim, int) or (labels.count_nonzero(dim) > 1).any():
             raise call.refusal("it sums along a row: an expert's arithmetic must be elementwise")
         return labels.sum(dim).view(shape)
@@ -297,6 +308,27 @@ def _added(*parts: Any) -> Any:
     return Apply("add", torch.add, tuple(kept if len(kept) > 1 else parts))
 
 
+def _subscripts(equation: str) -> list[str]:
+    return equation.replace(" ", "").replace("->", ",").split(",")
+
+
+def _weights_and_slots(call: Call) -> list[Value]:
+    """[..., k], in any shape, and [..., k, features]."""
+    pair = call.operands
+    if call.name == "einsum" and len(pair) == 2:
+        *inputs, result = _subscripts(call.args[0])
+        if len(inputs) == 2 and len(inputs[0]) > len(inputs[1]):
+            inputs, pair = inputs[::-1], pair[::-1]
+        rows = inputs[-1]
+        if [*inputs, result] == [rows[:-1], rows, rows[:-2] + rows[-1]]:
+            return pair
+    elif call.name in ("bmm", "matmul"):
+        *tokens, count, _ = pair[1].held.shape
+        if pair[0].held.shape == (*tokens, 1, count):
+            return pair
+    raise call.refusal("this product is not one of each token's weights with its slots' rows")
+
+
 def _factors(call: Call) -> tuple[Value, Value, bool, Value | None]:
     """The rows, the matrix, whether that is [inputs, outputs], and the bias."""
     found = None
@@ -308,7 +340,7 @@ def _factors(call: Call) -> tuple[Value, Value, bool, Value | None]:
         case "addmm", [bias, vectors, matrix]:
             found = vectors, matrix, True, bias
         case "einsum", [str(equation), vectors, matrix] | [str(equation), [vectors, matrix]]:
-            rows, both, *result = equation.replace(" ", "").replace("->", ",").split(",")
+            rows, both, *result = _subscripts(equation)
             other = both.replace(rows[-1], "")
             if len(other) == 1 and other not in rows and result == [rows[:-1] + other]:
                 found = vectors, matrix, both[0] == rows[-1], None

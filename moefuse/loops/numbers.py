@@ -5,10 +5,11 @@ compare it, or count up to it, unseen.
 """
 
 import contextlib
+import inspect
 import math
 import operator
-import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy
@@ -73,17 +74,37 @@ def _length(item: Any) -> Any:
     return item.size(0) if isinstance(item, Tensor) else len(item)
 
 
+class _Integers(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        match args:
+            case [Tensor() as tensor] if not tensor.is_floating_point():
+                return _Integer(tensor.item())
+            case [Number() as number] if isinstance(number.value.held, int):
+                return number
+        return int(*args, **kwargs)
+
+    def __instancecheck__(cls, item: Any) -> bool:
+        return isinstance(item.value.held if isinstance(item, Number) else item, int)
+
+
+class _Integer(int, metaclass=_Integers):
+    pass
+
+
 @contextlib.contextmanager
-def reporting_lengths(classes: Iterable[type]) -> Iterator[None]:
-    """The builtin `len` gives only bare integers, so shadow it where these classes are defined."""
-    names = {base.__module__ for each in classes for base in each.__mro__}
-    ours = [name for name in names if name.partition(".")[0] not in ("torch", "builtins")]
-    spaces = [vars(sys.modules[name]) for name in ours if name in sys.modules]
-    spaces = [space for space in spaces if "len" not in space]
-    for space in spaces:
-        space["len"] = _length
+def shadowed_builtins(classes: Iterable[type]) -> Iterator[None]:
+    """`len` and `int` give only bare integers, so replace them for these classes' methods."""
+    members = [each for owner in classes for base in owner.__mro__ for each in vars(base).values()]
+    methods = [inspect.unwrap(each) for each in members if isinstance(each, FunctionType)]
+    spaces = [getattr(each, "__globals__", {}) for each in methods]
+    shadowed = []
     try:
+        for space in spaces:
+            for name, shadow in (("len", _length), ("int", _Integer)):
+                if name not in space and not space.get("__name__", "").startswith("torch."):
+                    space[name] = shadow
+                    shadowed.append((space, name))
         yield
     finally:
-        for space in spaces:
-            del space["len"]
+        for space, name in shadowed:
+            del space[name]

@@ -132,8 +132,8 @@ def failure(error: Exception, trace: Trace) -> Refusal:
     first_line = str(error).partition("\n")[0]
     place = f" (after {trace.calls[-1].site})" if trace.calls else ""
     return Refusal(
-        f"on an input of {math.prod(trace.leading)} tokens it raises {type(error).__name__}: "
-        f"{first_line}{place}. Keep the loop in a module that runs on the tokens alone"
+        f"it fails on {math.prod(trace.leading)} made-up tokens{place}: keep the loop in a module "
+        f"that needs only the tokens, however many. It raises {type(error).__name__}: {first_line}"
     )
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from moefuse.loops import vocabulary as words
-from moefuse.loops.numbers import Number, Shape, reporting_lengths
+from moefuse.loops.numbers import Number, Shape, shadowed_builtins
 from moefuse.loops.trace import Call, Memory, Site, Trace, Value, held, mapped, values_in
 from moefuse.passes.nodes import Refusal
 from moefuse.torch_internals import storage_identity, version_of
@@ -23,8 +23,8 @@ from moefuse.torch_internals import storage_identity, version_of
 LARGEST_ACTIVATION = 2**27
 
 
-class AlreadyFused(Exception):
-    """The block calls moefuse itself."""
+class AlreadyFused(BaseException):
+    """The block calls moefuse itself. No handler on the way out may take this for a failure."""
 
 
 def _name_of(function: Any) -> str:
@@ -35,7 +35,7 @@ def _name_of(function: Any) -> str:
 
 def _reads_on_host(call: Call) -> bool:
     name, tensors = call.name, [operand for operand in call.operands if operand.is_tensor]
-    if not any(tensor.memory.data or tensor.memory.routed for tensor in tensors):
+    if not tensors:
         return False
     if name in ("getitem", "setitem"):
         index = [value.held for value in values_in(call.args[1]) if value.is_tensor]
@@ -79,7 +79,7 @@ class Recorder(TorchFunctionMode):
         """With `numbers`, what Python does with the sizes and counts is recorded too."""
         self._entry, self._follows_numbers = sys._getframe(), numbers
         classes = {type(part) for part in module.modules()} if numbers else set()
-        with torch.random.fork_rng(devices=[]), reporting_lengths(classes), self:
+        with torch.random.fork_rng(devices=[]), shadowed_builtins(classes), self:
             output = module.forward(**arguments)
         self.trace.output = mapped(self._value_of, output)
 
@@ -123,8 +123,7 @@ class Recorder(TorchFunctionMode):
         if isinstance(number, bool):
             return number
         sized = call.name in words.SIZES
-        routed = any(operand.memory.routed for operand in call.operands)
-        memory = Memory(call.reads_data and not sized, routed and not sized)
+        memory = Memory(call.reads_data and not sized, call.is_routed and not sized)
         call.results.append(Value(number, memory, call, len(call.results)))
         return Number(call.results[-1], self._on_numbers)
 
@@ -179,7 +178,7 @@ class Recorder(TorchFunctionMode):
 
     def _execute(self, call: Call) -> Any:
         tensors, home = self._stand_ins(call)
-        if call.name in ("getitem", "index_select") and any(each.memory.routed for each in tensors):
+        if call.name in ("getitem", "index_select") and call.is_routed:
             # A sum's zeros are data from the time that an expert's rows are read from them.
             first = call.operands[0]
             first.memory.data |= first.is_float and not first.memory.routed
@@ -225,7 +224,7 @@ class Recorder(TorchFunctionMode):
             if call.name == "numpy":
                 return numpy.array(numbers, dtype=object)
             return Shape(numbers) if isinstance(result, torch.Size) else numbers
-        data, routed = call.reads_data, any(each.memory.routed for each in call.inputs)
+        data, routed = call.reads_data, call.is_routed
         if call.written:
             memory = call.written.memory
             memory.writes.append(call)

@@ -95,6 +95,10 @@ class Call:
     def reads_data(self) -> bool:
         return any(operand.memory.data for operand in self.inputs)
 
+    @property
+    def is_routed(self) -> bool:
+        return any(operand.memory.routed for operand in self.inputs)
+
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
         return (
             self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)

@@ -31,7 +31,7 @@ GATHERS = (CASTS | SPLITS) | _names(
 )
 SCATTERS = _names("setitem copy index_copy index_put scatter")
 ACCUMULATIONS = _names("index_add scatter_add scatter_reduce")
-PRODUCTS = _names("linear matmul mm addmm einsum")
+PRODUCTS = _names("linear matmul mm bmm addmm einsum")
 
 # Integer arithmetic with no threshold of its own, unlike `clamp`.
 COMPARISONS = _names("eq ne lt le gt ge")
@@ -43,7 +43,7 @@ LOGIC = _names("__bool__ any all invert and or logical_not logical_and logical_o
 PLUMBING = frozenset().union(
     *(SIZES, NUMBERS, ESCAPES, RAGGED, FILLS, GATHERS, SCATTERS, ACCUMULATIONS),
     *(COMPARISONS, COUNTS, ARITHMETIC, LOGIC),
-    _names("one_hot sort argsort arange tensor pad zero"),
+    _names("one_hot sort argsort argmax __contains__ arange tensor pad zero"),
 )
 
 _OPERATORS = _names("add sub mul truediv floordiv mod pow matmul and or")
