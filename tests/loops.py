@@ -200,8 +200,8 @@ class Stacked(Block):
 class Experts(nn.ModuleDict):
     """The loop alone, over named experts."""
 
-    def __init__(self):
-        super().__init__({f"expert_{number}": Gated() for number in range(EXPERTS)})
+    def __init__(self, experts=EXPERTS):
+        super().__init__({f"expert_{number}": Gated() for number in range(experts)})
 
     def forward(self, x, ids, weights):
         out = torch.zeros_like(x)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import io
 import pickle
 import weakref
@@ -139,10 +140,11 @@ def test_a_clamp_that_no_probe_reaches_is_kept(launched):
     assert error(block(x), original(x)) > 0.1
 
 
-def test_experts_alone_take_any_number_of_slots_and_repeated_ids(launched):
-    block, original = pair(loops.Experts)
-    ids = torch.tensor([[0, 3, 3], [2, 1, 0]], device=DEVICE)
-    assert_fused(launched, block, original, tokens(2), ids, torch.rand(2, 3, device=DEVICE))
+@pytest.mark.parametrize("ids", [[[0, 3, 3], [2, 1, 0]], [[11], [4]]])
+def test_experts_alone_take_any_number_of_slots_and_repeated_ids(ids, launched):
+    block, original = pair(lambda: loops.Experts(12))
+    ids = torch.tensor(ids, device=DEVICE)
+    assert_fused(launched, block, original, tokens(2), ids, torch.rand(ids.shape, device=DEVICE))
 
 
 def test_a_loop_that_needs_distinct_ids_is_replaced_only_with_its_router(launched):
@@ -188,6 +190,21 @@ def test_a_block_that_a_graph_can_hold_is_passed_over(implementation):
     replace_loops(block)
     assert not any("forward" in vars(module) for module in block.modules())
     assert loops_left_alone(block) == []
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_block_that_calls_the_operator_is_passed_over():
+    block = moefuse.prepare(families.build("mixtral")[0])
+    replace_loops(block)
+    assert loops_left_alone(block) == []
+    assert not any("forward" in vars(module) for module in block.modules())
+
+
+def test_a_prepared_block_keeps_its_signature_and_exports_as_it_did():
+    block, original = pair(loops.Repeated)
+    assert inspect.signature(block.forward) == inspect.signature(original.forward)
+    x = tokens(2, 3)
+    assert_same(torch.export.export(block, (x,)).module()(x), original(x))
 
 
 def test_options_reach_the_plan():
@@ -279,6 +296,17 @@ def test_every_change_takes_effect(compiles, launched):
         assert error(original(x), before) > 0.01
         assert_fused(launched, run, original, x)
         assert len(graphs) == 1 or change not in WEIGHT_CHANGES
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_never_replays_stale_weights():
+    block, original = pair(lambda: loops.Block(top_k=loops.EXPERTS))
+    run = torch.compile(block, backend="moefuse", mode="reduce-overhead", fullgraph=True)
+    x = tokens(1, 3)
+    for change in [lambda block: None, *WEIGHT_CHANGES]:
+        change(block), change(original)
+        for _ in range(3):  # warm up, record, replay
+            assert_same(run(x).clone(), original(x))
 
 
 class Doubled(nn.Module):

@@ -14,7 +14,7 @@ from moefuse.loops.discovery import (
     sightings,
 )
 from moefuse.loops.forward import FusedForward, fused_forward, is_wrapped, obstacle_in
-from moefuse.loops.probes import Choice, Signature
+from moefuse.loops.probes import Signature
 from moefuse.loops.proof import Proofs
 from moefuse.loops.replica import fingerprint
 from moefuse.passes.fusion import Finding
@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
     path: str  # of the module to replace or to blame
     line: str
     reason: str | None
-    call: tuple[Signature, Choice] | None = None  # one that is proved
+    call: tuple[Signature, int] | None = None  # one that is proved, and the number of experts
 
 
 def _judge(block: nn.Module, seen: list[Sighting], proofs: Proofs) -> list[Verdict]:
@@ -41,18 +41,18 @@ def _judge(block: nn.Module, seen: list[Sighting], proofs: Proofs) -> list[Verdi
     Where Dynamo cannot trace that Python, the modules around it are replaced as well.
     """
     refused: list[Verdict] = []
-    for line, reason, choice, entries, recasts in seen:
+    for line, reason, experts, entries, recasts in seen:
         proved: list[Verdict] = []
         for path, signature in entries:
-            if choice and (recasts or not proved):
+            if recasts or not proved:
                 module = block.get_submodule(path)
-                program = proofs.program(module, fingerprint(module), signature, choice)
+                program = proofs.program(module, signature, experts)
                 if isinstance(program, str):
                     reason = program
                 else:
                     # The reason against a likelier call stands, until a call shows which it gets.
                     doubt = refused[0].reason if refused else None
-                    proved.append(Verdict(path, line, doubt, (signature, choice)))
+                    proved.append(Verdict(path, line, doubt, (signature, experts)))
         if proved:
             return proved
         refused += [Verdict("", line, reason)] if line else []
@@ -79,7 +79,7 @@ def _verdicts(model: nn.Module, proofs: Proofs) -> Iterator[Verdict]:
             known[state] = _judge(block, seen, proofs) if seen else None
         return known[state]
 
-    looping = [path for path, module in modules.items() if has_loop(type(module))]
+    looping = [path for path, module in modules.items() if has_loop(module)]
     for path in sorted(looping, key=lambda each: -len(_lineage(each))):
         if path in settled or blocks.intersection(_lineage(path)):
             continue
@@ -105,11 +105,11 @@ def replace_loops(model: nn.Module, options: Mapping[str, Any] | None = None) ->
     proofs = Proofs(Options.parse(dict(options or {})))
     for old in filter(None, map(fused_forward, model.modules())):
         if options is not None and old.proofs.options != proofs.options:
-            old.module.forward = FusedForward(old.module, old.line, old.widths, old.choice, proofs)
+            old.module.forward = FusedForward(old.module, old.line, old.widths, old.experts, proofs)
     for path, line, reason, call in list(_verdicts(model, proofs)):
         if call and not is_wrapped(module := model.get_submodule(path)):
-            signature, choice = call
-            module.forward = forward = FusedForward(module, line, signature.widths, choice, proofs)
+            signature, experts = call
+            module.forward = forward = FusedForward(module, line, signature.widths, experts, proofs)
             forward.reason = reason
             if not reason:
                 forward.bind(signature)

@@ -111,7 +111,7 @@ def _divides_slots(call: Call, top_k: int) -> bool:
 
 
 def check_spans(calls: Iterable[Call], growth: Growth) -> None:
-    """Two counts may be compared or subtracted as the ends of a span are: ordered, at times equal."""
+    """Two counts may meet only as the ends of a span do: never crossed, and at times equal."""
     signs: dict[Hashable, set[float]] = defaultdict(set)
     examples = {}
     for call in (each for each in calls if _compares_counts(each, growth)):

@@ -178,7 +178,8 @@ class Search:
     ) -> tuple[Value | None, bool] | None:
         """The weights with which these ids give these slots, and whether they go by expert."""
         experts = len(layer.ids)
-        numbers = {**layer.ids, None: experts}
+        numbers: dict[Any, int] = {**layer.ids}
+        numbers[None] = experts
         rows = (ids.clamp(max=experts) if passes_on else ids).tolist()
 
         def agree(labels: list[list[Any]] | None) -> bool:

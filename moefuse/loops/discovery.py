@@ -13,13 +13,12 @@ from torch import Tensor, nn
 
 from moefuse.loops import vocabulary as words
 from moefuse.loops.forward import parameter_names
-from moefuse.loops.probes import Choice, Probe, Routing, Rows, Run, Signature, failure
+from moefuse.loops.probes import GLANCE, Choice, Rows, Run, Signature, choice_in, failure
 from moefuse.loops.recorder import AlreadyFused
 from moefuse.loops.replica import replicate
 from moefuse.loops.trace import Call, Trace
 from moefuse.torch_internals import outside_any_call
 
-_PROBE = Probe(2, 3, Routing.RANDOM)
 _MOST_WIDTHS = 4
 
 
@@ -52,14 +51,20 @@ def _code_of(owner: type) -> list[CodeType]:
 
 
 @functools.cache
-def has_loop(owner: type) -> bool:
+def _loops(owner: type) -> bool:
     steps = (step for code in _code_of(owner) for step in dis.get_instructions(code))
     return any("BACKWARD" in step.opname for step in steps)
 
 
+def has_loop(module: nn.Module) -> bool:
+    owner: type = type(module)
+    return _loops(owner)
+
+
 def seems_to_route(module: nn.Module) -> bool:
     """Going by its source alone, for a module that could not be run."""
-    names = {name for code in _code_of(type(module)) for name in code.co_names}
+    owner: type = type(module)
+    names = {name for code in _code_of(owner) for name in code.co_names}
     selects = names & {"where", "any", "tolist", "index_add_", *words.RAGGED}
     return "topk" in names and bool(selects) and _most_experts(module) > 1
 
@@ -74,7 +79,7 @@ class Sighting(NamedTuple):
 
     line: str = ""  # of its first read on the host; empty if it makes none
     reason: str | None = None  # why the run failed
-    choice: Choice | None = None
+    experts: int = 0  # that its router picks from
     # The modules that hold all of those reads, innermost first, and how each was called.
     entries: tuple[tuple[str, Signature], ...] = ()
     recasts: bool = False
@@ -85,7 +90,7 @@ def required_parameters(module: nn.Module) -> list[str]:
     return [n for n in parameter_names(module) if parameters[n].default is inspect.Parameter.empty]
 
 
-def _guesses(module: nn.Module) -> Iterator[list[tuple[Signature, Choice]]]:
+def _guesses(module: nn.Module) -> Iterator[list[Signature]]:
     """For each likely width, the calls to try: on tokens alone, or with their ids and weights."""
     names = required_parameters(module)
     matrices = [each for each in module.parameters() if each.dim() > 1 and each.is_floating_point()]
@@ -94,13 +99,13 @@ def _guesses(module: nn.Module) -> Iterator[list[tuple[Signature, Choice]]]:
     matrices.sort(key=Tensor.numel)  # a router's is the smallest, and it reads the tokens
     dtype, device = matrices[-1].dtype, matrices[-1].device
     widths = dict.fromkeys(each.shape[dim] for each in matrices for dim in (-1, -2))
-    experts = _most_experts(module)
     ids, weights = Rows(torch.int64, 1, (2,)), Rows(dtype, 1, (2,))
-    routings = {1: [()], 3: [(ids, weights), (weights, ids)] * (experts > 1)}.get(len(names), [])
+    routings: list[tuple[Rows, ...]] = [()] if len(names) == 1 else []
+    if len(names) == 3 and _most_experts(module) > 1:
+        routings = [(ids, weights), (weights, ids)]
     for width in list(widths)[:_MOST_WIDTHS]:
         calls = [(Rows(dtype, rank, (width,)), *rest) for rank in (2, 1) for rest in routings]
-        choice = Choice(experts, 2)
-        yield [(Signature(device, tuple(zip(names, each, strict=True))), choice) for each in calls]
+        yield [Signature(device, tuple(zip(names, each, strict=True))) for each in calls]
 
 
 def _described(value: Any) -> Rows | bool | str | None:
@@ -109,7 +114,7 @@ def _described(value: Any) -> Rows | bool | str | None:
         return value
     for rank in (2, 1):
         if isinstance(value, Tensor) and not value.is_meta:
-            if value.shape[:rank] == _PROBE.leading(rank):
+            if value.shape[:rank] == GLANCE.leading(rank):
                 widths = tuple(value.shape[rank:])
                 if value.is_floating_point() or (len(widths) < 2 and value.dtype is not torch.bool):
                     return Rows(value.dtype, rank, widths)
@@ -118,38 +123,42 @@ def _described(value: Any) -> Rows | bool | str | None:
     raise TypeError
 
 
-def _choice_in(trace: Trace) -> Choice | None:
-    """The last among the widest of the block's choices."""
+class _Visits:
+    """When each module that loops, or holds one that does, was called, and with what."""
 
-    def choice(call: Call) -> Choice:
-        picks = call.results[-1].held.shape[-1] if call.name == "topk" else 1
-        return Choice(call.operands[0].held.shape[-1], picks)
+    def __init__(self, replica: nn.Module, trace: Trace) -> None:
+        self._trace = trace
+        self._starts: dict[str, list[tuple[int, dict[str, Any]]]] = {}
+        self._ends: dict[str, int] = {}
+        for path, part in replica.named_modules():
+            if path and any(map(has_loop, part.modules())):
+                part.register_forward_pre_hook(
+                    functools.partial(self._enter, path), with_kwargs=True
+                )
+                part.register_forward_hook(functools.partial(self._leave, path))
 
-    calls = [
-        call for call in reversed(trace.calls) if call.name in words.CHOICES and call.reads_data
-    ]
-    choices = [choice(c) for c in calls if c.results and not c.results[-1].is_float]
-    return max(choices, key=lambda each: each.experts, default=None)
-
-
-def _sight(module: nn.Module, signature: Signature, guess: Choice) -> Sighting | None:
-    run = Run(replicate(module), signature, guess, _PROBE)
-    trace, reason = run.trace, None
-    visits: dict[str, list[tuple[int, dict[str, Any]]]] = {}
-    ends: dict[str, int] = {}
-
-    def enter(path: str, part: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(self, path: str, part: nn.Module, args: Any, kwargs: Any) -> None:
         names = [*parameter_names(part), *map(str, range(len(args)))]
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        visits.setdefault(path, []).append((len(trace.calls), arguments))
+        self._starts.setdefault(path, []).append((len(self._trace.calls), arguments))
 
-    def leave(path: str, *_: Any) -> None:
-        ends[path] = len(trace.calls)
+    def _leave(self, path: str, *_: Any) -> None:
+        self._ends[path] = len(self._trace.calls)
 
-    for path, part in run.replica.named_modules():
-        if path and any(has_loop(type(each)) for each in part.modules()):
-            part.register_forward_pre_hook(functools.partial(enter, path), with_kwargs=True)
-            part.register_forward_hook(functools.partial(leave, path))
+    def around(self, calls: list[Call], device: torch.device) -> Iterator[tuple[str, Signature]]:
+        """The modules whose one call made all of these, innermost first."""
+        for path, [(start, arguments), *again] in reversed(self._starts.items()):
+            if not again and start <= calls[0].index and calls[-1].index < self._ends[path]:
+                with contextlib.suppress(TypeError):
+                    described = tuple((name, _described(each)) for name, each in arguments.items())
+                    if described and isinstance(described[0][1], Rows):
+                        yield path, Signature(device, described)
+
+
+def _sight(module: nn.Module, signature: Signature) -> Sighting | None:
+    experts, reason = _most_experts(module), None
+    run = Run(replicate(module), signature, Choice(experts, 1), GLANCE)
+    trace, visits = run.trace, _Visits(run.replica, run.trace)
     try:
         run(numbers=False)
     except AlreadyFused:
@@ -158,23 +167,17 @@ def _sight(module: nn.Module, signature: Signature, guess: Choice) -> Sighting |
         reason = str(failure(error, trace))
 
     reads = [call for call in trace.calls if call.on_host and (call.reads_data or call.is_routed)]
-    choice = _choice_in(trace)
+    choice = choice_in(trace)
     if not reads:
         return Sighting() if choice and not reason else None
     selects = any(result.is_tensor for call in reads for result in call.results)
     if not choice and not selects and len(signature.arguments) == 1:
-        return None
-    line, entries = str(reads[0].site), []
+        return None  # it only looks at its values, as a check for overflow does
     if reason:
-        return Sighting(line, reason)
-    for path, [(start, arguments), *again] in reversed(visits.items()):
-        if not again and start <= reads[0].index and reads[-1].index < ends[path]:
-            with contextlib.suppress(TypeError):
-                described = tuple((name, _described(each)) for name, each in arguments.items())
-                if described and isinstance(described[0][1], Rows):
-                    entries.append((path, Signature(signature.device, described)))
-    choice = choice or guess._replace(experts=max(guess.experts, 2))
-    return Sighting(line, None, choice, (*entries, ("", signature)), trace.recasts)
+        return Sighting(str(reads[0].site), reason)
+    entries = (*visits.around(reads, signature.device), ("", signature))
+    experts = choice.experts if choice else experts
+    return Sighting(str(reads[0].site), None, experts, entries, trace.recasts)
 
 
 def sightings(module: nn.Module) -> list[Sighting]:
@@ -182,7 +185,7 @@ def sightings(module: nn.Module) -> list[Sighting]:
     failed = []
     with outside_any_call():
         for guesses in _guesses(module):
-            seen = [each for guess in guesses if (each := _sight(module, *guess))]
+            seen = [each for guess in guesses if (each := _sight(module, guess))]
             if ran := [each for each in seen if not each.reason]:
                 return ran
             failed += seen

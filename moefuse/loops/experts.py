@@ -79,16 +79,22 @@ def _is_weight(factor: Any) -> bool:
     return isinstance(factor, Span) and factor.step == 0
 
 
-def _unweighted(expression: Any) -> tuple[Any, int | None, float]:
-    """Split off a routing weight, and the constants that multiply alongside it."""
+class _Weight(NamedTuple):
+    label: int | None = None
+    place: Weighing | None = None
+    scale: float = 1.0
+
+
+def _unweighted(expression: Any, place: Weighing) -> tuple[Any, list[_Weight]]:
+    """Split off any routing weight, with the constants that multiply alongside it."""
     factors = _factors(expression)
     weights = [each for each in factors if _is_weight(each)]
     if len(weights) != 1:
-        return expression, None, 1.0
+        return expression, []
     numbers = [each for each in factors if isinstance(each, int | float)]
     rest = [each for each in factors if each not in (*weights, *numbers)] or [1.0]
     product = functools.reduce(lambda a, b: Apply("mul", torch.mul, (a, b)), rest)
-    return product, weights[0].first, math.prod(numbers)
+    return product, [_Weight(weights[0].first, place, math.prod(numbers))]
 
 
 def _projections(activation: Any) -> list[Any]:
@@ -112,39 +118,34 @@ def _substituted(expression: Any, inputs: Mapping[Any, Input]) -> Any:
 
 
 def read_slot(addend: Any) -> Slot:
-    output, *at_output = _unweighted(addend)
-    if isinstance(output, Span) and at_output[1] == 1:
-        return Slot(None, output, at_output[0])
+    output, at_output = _unweighted(addend, Weighing.OUTPUT)
+    if isinstance(output, Span) and at_output and at_output[0].scale == 1:
+        return Slot(None, output, at_output[0].label)
     if not (down := _affine(output)):
         step = f"goes through `{output.name}`" if isinstance(output, Apply) else "is no projection"
         raise Refusal(
             f"an expert's output {step}: it may only be given the expert's bias, then multiplied "
             "by the slot's own weight"
         )
-    activation, *at_activation = _unweighted(down[0].vector)
+    activation, at_activation = _unweighted(down[0].vector, Weighing.ACTIVATION)
     found = _projections(activation)
     if len(found) not in (1, 2):
         raise Refusal(f"an expert has {len(found)} projections ahead of its last: use one or two")
     affines = {each: affine for each in found if (affine := _affine(each))}
     found.sort(key=lambda each: affines[each][0].matrix.offset)
     names = dict(zip(found, ("gate", "up")[-len(found) :], strict=True))
-    token, *at_input = _unweighted(affines[found[0]][0].vector)
+    token, at_input = _unweighted(affines[found[0]][0].vector, Weighing.INPUT)
     if not isinstance(token, Span) or len({each.vector for each, _ in affines.values()}) > 1:
         raise Refusal("an expert changes its input ahead of gate and up: do so ahead of the loop")
 
-    places = zip(Weighing, (at_input, at_activation, at_output), strict=True)
-    weighed = [(place, *how) for place, how in places if how[0] is not None]
-    if len(weighed) > 1:
+    weight, *others = [*at_input, *at_activation, *at_output] or [_Weight()]
+    if others:
         raise Refusal("an expert is weighted twice: multiply by the slot's weight once")
-    weighing, weight, scale = weighed[0] if weighed else (None, None, 1.0)
-    windows = {}
-    for name, (product, bias) in [
-        *((names[each], affines[each]) for each in found),
-        ("down", down),
-    ]:
-        windows |= {name: product.matrix} | ({f"{name}_bias": bias} if bias else {})
+    projections = {names[each]: affines[each] for each in found} | {"down": down}
+    windows = [(name, product.matrix) for name, (product, _) in projections.items()]
+    windows += [(f"{name}_bias", bias) for name, (_, bias) in projections.items() if bias]
     activation = _substituted(activation, {each: Input(name) for each, name in names.items()})
-    return Slot(Expert(tuple(windows.items()), activation, weighing, scale), token, weight)
+    return Slot(Expert(tuple(windows), activation, weight.place, weight.scale), token, weight.label)
 
 
 class Operand(NamedTuple):

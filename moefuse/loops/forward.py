@@ -2,16 +2,17 @@
 
 import inspect
 from collections.abc import Mapping
+from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from moefuse.loops.probes import Choice, Rows, Signature
+from moefuse.loops.probes import Rows, Signature
 from moefuse.loops.program import Program
 from moefuse.loops.proof import Proofs
-from moefuse.loops.replica import fingerprint, tensors_of
+from moefuse.loops.replica import tensors_of
 from moefuse.loops.stacks import Stack, stack_of
 from moefuse.loops.watch import Watch
 from moefuse.torch_internals import (
@@ -70,10 +71,10 @@ class FusedForward:
         module: nn.Module,
         line: str,
         widths: Mapping[str, int],
-        choice: Choice,
+        experts: int,
         proofs: Proofs,
     ) -> None:
-        self.module, self.widths, self.choice, self.proofs = module, dict(widths), choice, proofs
+        self.module, self.widths, self.experts, self.proofs = module, dict(widths), experts, proofs
         self.line, self.names = line, parameter_names(module)
         self.reason: str | None = None  # why the last signature to be analysed is not fused
         self.chosen: dict[Key, Bound | None] = {}
@@ -83,12 +84,24 @@ class FusedForward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has other weights, so it finds its programs and stacks anew."""
-        return FusedForward, (self.module, self.line, self.widths, self.choice, self.proofs)
+        return FusedForward, (self.module, self.line, self.widths, self.experts, self.proofs)
+
+    @property
+    def __wrapped__(self) -> Any:
+        """For those who ask a forward for its signature, or, as `torch.export` does, its code."""
+        return MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __code__(self) -> CodeType:
+        return self.__wrapped__.__code__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self.names, args))  # noqa: B905
         arguments.update(kwargs)
-        key = self._key(arguments) if len(arguments) == len(args) + len(kwargs) else None
+        # An export swaps the parameters for fakes. Under Dynamo, `is_exporting` is always true.
+        exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+        plain = len(arguments) == len(args) + len(kwargs) and not exporting
+        key = self._key(arguments) if plain else None
         if key is not None:
             call_before_each_run(self, "choose", key)
             bound = self.chosen[key]
@@ -99,7 +112,8 @@ class FusedForward:
 
     def _key(self, arguments: dict[str, Any]) -> Key | None:
         """None for a call of a kind that is never fused."""
-        device, described, gradients = None, [], torch.is_grad_enabled()
+        device, gradients = None, torch.is_grad_enabled()
+        described: list[tuple[str, Any]] = []
         for name, value in arguments.items():
             if value is None or isinstance(value, bool | str):
                 described.append((name, value))
@@ -145,7 +159,7 @@ class FusedForward:
         module = self.module
         if _obstacle_in_weights(module) or next(module.parameters()).device != signature.device:
             return None
-        program = self.proofs.program(module, fingerprint(module), signature, self.choice)
+        program = self.proofs.program(module, signature, self.experts)
         self.reason = program if isinstance(program, str) else None
         if isinstance(program, str):
             return None

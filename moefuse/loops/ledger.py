@@ -58,7 +58,7 @@ def _spans(labels: Tensor) -> list[Span] | None:
     even = labels.stride(-1) == 0 or torch.equal(rows, torch.addcmul(first, step, _count(width)))
     if not even or (first // COLUMNS != rows[:, -1:] // COLUMNS).any():
         return None
-    return [Span(*pair, width) for pair in torch.cat([first, step], 1).tolist()]
+    return [Span(start, gap, width) for start, gap in torch.cat([first, step], 1).tolist()]
 
 
 def _count(length: int) -> Tensor:
@@ -263,7 +263,7 @@ class Ledger:
 
     def _accumulate(self, call: Call) -> Tensor:
         args, kwargs = self._labelled(call)
-        target, *rest = [*args, *kwargs.values()]
+        target, rest = args[0], [*args[1:], *kwargs.values()]
         target = target if call.written else target.clone()
         places = _count(target.shape[:-1].numel()).view(target.shape[:-1])
         match call.name, rest:

@@ -13,7 +13,8 @@ from torch.nn.functional import one_hot
 
 from moefuse.loops.recorder import Recorder
 from moefuse.loops.replica import Effects, fingerprint, replicate, tensors_of
-from moefuse.loops.trace import Trace
+from moefuse.loops.trace import Call, Trace
+from moefuse.loops.vocabulary import CHOICES
 from moefuse.passes.nodes import Refusal
 
 
@@ -89,7 +90,22 @@ class Probe:
         return ids.reshape(shape).to(rows.dtype)
 
 
-def probes_for(choice: Choice) -> Iterator[Probe]:
+GLANCE = Probe(2, 3, Routing.RANDOM)
+
+
+def choice_in(trace: Trace) -> Choice | None:
+    """The last among the widest of a block's choices."""
+
+    def choice(call: Call) -> Choice:
+        picks = call.results[-1].held.shape[-1] if call.name == "topk" else 1
+        return Choice(call.operands[0].held.shape[-1], picks)
+
+    calls = [call for call in trace.calls if call.name in CHOICES and call.reads_data]
+    choices = [choice(call) for call in calls if call.results and not call.results[-1].is_float]
+    return max(reversed(choices), key=lambda each: each.experts, default=None)
+
+
+def _probes_for(choice: Choice) -> Iterator[Probe]:
     """The first two reach every expert, and each size and count is greater in the first."""
     length = math.ceil(choice.experts / choice.top_k / 2) + 1
     yield Probe(3, 2 * length + 3, Routing.EVEN)
@@ -137,15 +153,28 @@ def failure(error: Exception, trace: Trace) -> Refusal:
     )
 
 
+def _trace(replica: nn.Module, signature: Signature, choice: Choice, probe: Probe) -> Trace:
+    run = Run(replica, signature, choice, probe)
+    try:
+        return run()
+    except Exception as error:
+        raise failure(error, run.trace) from None
+
+
+def find_choice(module: nn.Module, signature: Signature, experts: int) -> Choice:
+    """`experts` is for a module that is given its ids. Any other shows how it chooses."""
+    for _, each in signature.arguments:
+        if isinstance(each, Rows) and not each.dtype.is_floating_point:
+            return Choice(experts, math.prod(each.widths[:1]))
+    unknown = Choice(experts, 1)
+    return choice_in(_trace(replicate(module), signature, unknown, GLANCE)) or unknown
+
+
 def record(module: nn.Module, signature: Signature, choice: Choice) -> tuple[list[Trace], Effects]:
     replica, traces, states = replicate(module), [], set()
     tensors = [tensor for _, tensor in tensors_of(replica)]
-    for probe in probes_for(choice):
-        run = Run(replica, signature, choice, probe)
-        try:
-            traces.append(run())
-        except Exception as error:
-            raise failure(error, run.trace) from None
+    for probe in _probes_for(choice):
+        traces.append(_trace(replica, signature, choice, probe))
         states.add(fingerprint(replica))
     effects = Effects.between(expected := replicate(module), replica)
     effects.apply(expected)

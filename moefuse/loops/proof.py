@@ -10,8 +10,10 @@ from moefuse.ir.options import Options
 from moefuse.loops.control import check_python, check_spans, checked_plumbing
 from moefuse.loops.cut import Cut, Search
 from moefuse.loops.growth import Growth
-from moefuse.loops.probes import Choice, Signature, record
+from moefuse.loops.probes import Signature, find_choice, record
 from moefuse.loops.program import Program, plan_for, runnable, write
+from moefuse.loops.recorder import AlreadyFused
+from moefuse.loops.replica import fingerprint
 from moefuse.loops.trace import Call
 from moefuse.passes.nodes import Refusal
 from moefuse.torch_internals import outside_any_call
@@ -49,7 +51,8 @@ def _check_reach(cut: Cut) -> None:
         raise Refusal(f"no routing reaches all of `{unread[0]}`: remove the unused weights")
 
 
-def _prove(module: nn.Module, signature: Signature, choice: Choice, options: Options) -> Program:
+def _prove(module: nn.Module, signature: Signature, experts: int, options: Options) -> Program:
+    choice = find_choice(module, signature, experts)
     traces, effects = record(module, signature, choice)
     growth = Growth(traces)
     check_python(traces, growth, choice.top_k)
@@ -93,15 +96,15 @@ class Proofs:
     def __reduce__(self) -> tuple[Any, ...]:
         return Proofs, (self.options,)
 
-    def program(
-        self, module: nn.Module, state: Hashable, signature: Signature, choice: Choice
-    ) -> Program | str:
-        """A string is the reason why there is none. `state` is the module's fingerprint."""
-        key = state, signature, choice
+    def program(self, module: nn.Module, signature: Signature, experts: int) -> Program | str:
+        """A string is the reason why there is none."""
+        key = fingerprint(module), signature, experts
         if (known := self._known.get(key)) is None:
             try:
                 with outside_any_call():
-                    known = _prove(module, signature, choice, self.options)
+                    known = _prove(module, signature, experts, self.options)
+            except AlreadyFused:
+                known = "it calls moefuse as well as its loop: move the loop to a module of its own"
             except Refusal as refusal:
                 known = str(refusal)
             except (RuntimeError, TypeError, ValueError, LookupError) as error:

@@ -99,9 +99,9 @@ def settings_within(item: Any, depth: int = _DEPTH) -> Iterator[Any]:
 def fingerprint(module: nn.Module) -> Hashable:
     """Equal for modules that make the same calls, whatever their weights hold."""
     numbers: dict[int, int] = {}
-    described: dict[int, Hashable] = {}
+    described: dict[int, Any] = {}
 
-    def describe(item: Any, depth: int = _DEPTH) -> Hashable:
+    def describe(item: Any, depth: int = _DEPTH) -> Any:
         if item is None or isinstance(item, int | float | str):
             return repr(item)
         if isinstance(item, Tensor):  # its number tells which tensors are tied

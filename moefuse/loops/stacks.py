@@ -23,7 +23,7 @@ class Stack:
             # A storage of its own, over the stack's memory: checkpoint writers refuse tensors that
             # share a storage, or write all of it for each of them.
             storage = tensor.untyped_storage()[index * first.nbytes : (index + 1) * first.nbytes]
-            parameter.data = first.new_empty(0).set_(storage, 0, first.shape).copy_(parameter)
+            parameter.data = first.new_empty(0).set_(storage).view(first.shape).copy_(parameter)
             # Once a parameter moves away, as in `.to()`, this must not keep the memory alive.
             self._watchers.append(weakref.ref(storage, lambda _: held.clear()))
 

@@ -29,7 +29,10 @@ class Watch:
 
         # Whatever is added or removed changes the length of one of these.
         hooks = [table for part in parts[1:] for table in forward_hook_tables(part)]
-        self._tables = [*map(vars, parts), *filter(None, [*map(child_table, parts), *hooks])]
+        self._tables: list[Any] = [
+            *map(vars, parts),
+            *filter(None, [*map(child_table, parts), *hooks]),
+        ]
         self._lengths = list(map(len, self._tables))
 
         tensors = [(t, name) for part in parts for t in tensor_tables(part) for name in t]
