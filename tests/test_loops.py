@@ -1,6 +1,8 @@
 """Python loops over experts: which are replaced, and that the module stays what it was."""
 
+import collections
 import copy
+import functools
 import gc
 import inspect
 import io
@@ -182,6 +184,31 @@ def test_equal_blocks_are_analysed_once_and_nothing_else_is_disturbed(monkeypatc
     report = moefuse.explain(model.eval(), torch.empty(2, 3, loops.HIDDEN, device="meta"))
     assert len(report.fused) == 5
     assert len(analysed) == 1
+
+
+def test_blocks_that_differ_only_in_a_setting_keep_their_own(launched):
+    def leaky(slope):
+        block = loops.Block()
+        for expert in block.experts:
+            del expert.act
+            expert.act = functools.partial(nn.functional.leaky_relu, negative_slope=slope)
+        return block
+
+    model, original = pair(lambda: nn.ModuleList([leaky(0.1), leaky(0.9)]))
+    assert_fused(launched, model[1], original[1])
+
+
+def test_a_probe_leaves_no_trace_in_a_block_that_keeps_statistics():
+    class Keeping(loops.Block):
+        def pick(self, ids, number):
+            self.seen[number] += 1
+            return super().pick(ids, number)
+
+    block = Keeping()
+    block.seen = collections.Counter()
+    [finding] = loops_left_alone(block)
+    assert "changes an attribute" in finding.reason
+    assert not block.seen
 
 
 @pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])

@@ -4,9 +4,10 @@ Weights are meta tensors, and a product with one is noise. Integers are real, so
 would, over a routing that the probe dictates.
 """
 
+import functools
 import sys
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Hashable
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy
@@ -25,6 +26,12 @@ LARGEST_ACTIVATION = 2**27
 
 class AlreadyFused(BaseException):
     """The block calls moefuse itself. No handler on the way out may take this for a failure."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _positions(code: CodeType) -> list[Hashable]:
+    """Each instruction's place in the source. Its offset will not do: Python specialises calls."""
+    return [(code.co_filename, *position) for position in code.co_positions()]
 
 
 def _name_of(function: Any) -> str:
@@ -106,7 +113,7 @@ class Recorder(TorchFunctionMode):
             if module.startswith("moefuse.") and not module.startswith(__package__):
                 raise AlreadyFused
             if not module.startswith(__package__):
-                stack.append((frame.f_code, frame.f_lasti))
+                stack.append(_positions(frame.f_code)[frame.f_lasti // 2])
                 if place is None and not module.startswith(("torch.", "numpy.")):
                     place = frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back

@@ -1,16 +1,19 @@
 """A module's state, as a copy without weights and as a value that equal modules share."""
 
+from collections import deque
 from collections.abc import Hashable, Iterator
+from copy import copy as shallow_copy
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor, nn
 
 from moefuse.torch_internals import COMPILED_CALL, MODULE_REGISTRIES, tensor_tables
 
 _BOOKKEEPING = {*vars(nn.Module()), "forward", COMPILED_CALL}
-_DEPTH = 3  # how far into a configuration object a change is noticed
+_DEPTH = 2  # of objects within objects, such as configurations, in which a change is noticed
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -35,6 +38,8 @@ def replicate(module: nn.Module) -> nn.Module:
             return type(item)(map(copy, item))
         if type(item) is dict:
             return {key: copy(value) for key, value in item.items()}
+        if isinstance(item, dict | list | set | deque | numpy.ndarray):
+            return shallow_copy(item)
         if isinstance(item, MethodType) and id(item.__self__) in copies:
             return MethodType(item.__func__, copy(item.__self__))
         if id(item) in copies or not isinstance(item, Tensor | nn.Module):
@@ -80,20 +85,37 @@ class Effects(NamedTuple):
             tensor.data = tensor.data.to(dtype)
 
 
-def contents(item: Any) -> Any:
-    """The container in which a setting keeps its own settings, if it has one."""
-    if isinstance(item, dict | list | tuple | set):
-        return item
+def _contents(item: Any, depth: int) -> tuple[Any, int]:
+    """The container in which a setting keeps its own, if it has one, and the depth left there."""
+    if isinstance(item, dict | list | tuple | set | deque):
+        return item, depth
     opaque = isinstance(item, Tensor | nn.Module | type | FunctionType | MethodType | ModuleType)
-    return None if opaque else getattr(item, "__dict__", None)
+    return None if opaque or not depth else getattr(item, "__dict__", None), depth - 1
 
 
 def settings_within(item: Any, depth: int = _DEPTH) -> Iterator[Any]:
     """Each such container, outermost first."""
-    if depth and (inner := contents(item)) is not None:
+    inner, depth = _contents(item, depth)
+    if inner is not None:
         yield inner
         for part in inner.values() if isinstance(inner, dict) else inner:
-            yield from settings_within(part, depth - 1)
+            yield from settings_within(part, depth)
+
+
+class _Identity:
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.item is self.item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+
+def _is_only_its_attributes(item: Any) -> bool:
+    """A `functools.partial`, for one, keeps its arguments elsewhere."""
+    return type(item).__new__ is object.__new__ and not getattr(item, "__slots__", None)
 
 
 def fingerprint(module: nn.Module) -> Hashable:
@@ -114,11 +136,17 @@ def fingerprint(module: nn.Module) -> Hashable:
             for name in MODULE_REGISTRIES:
                 state |= vars(item)[name]
             return type(item), *state, *map(describe, state.values())
-        if not depth or (inner := contents(item)) is None:
-            return item if isinstance(item, FunctionType | torch.dtype) else id(item)
+        if isinstance(item, MethodType):
+            return item.__func__, describe(item.__self__, depth)
+        if isinstance(item, numpy.ndarray):
+            return item.shape, item.tobytes()
+        inner, depth = _contents(item, depth)
+        if inner is None:
+            return _Identity(item)
         if id(item) not in described:
+            kind = type(item) if inner is item or _is_only_its_attributes(item) else _Identity(item)
             names, parts = (inner, inner.values()) if isinstance(inner, dict) else ((), inner)
-            described[id(item)] = type(item), *names, *[describe(each, depth - 1) for each in parts]
+            described[id(item)] = kind, *names, *[describe(each, depth) for each in parts]
         return described[id(item)]
 
     return describe(module)

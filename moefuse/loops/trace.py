@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from types import CodeType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,7 +14,7 @@ from moefuse.passes.nodes import Refusal
 class Site(NamedTuple):
     """A place in the block's code. It names the same call in every run, and in every iteration."""
 
-    stack: tuple[tuple[CodeType, int], ...]
+    stack: tuple[Hashable, ...]
     file: str
     line: int
 
