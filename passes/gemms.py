@@ -16,7 +16,6 @@ GROUPED_FALLBACK = "transformers::grouped_mm_fallback"
 GROUPED_GEMMS = ("aten::_grouped_mm", GROUPED_FALLBACK)
 PLAIN_PRODUCTS = ("aten::mm", "aten::bmm")
 _BIASED_PRODUCTS = ("aten::addmm", "aten::baddbmm")
-MATRIX_PRODUCTS = (*PLAIN_PRODUCTS, *_BIASED_PRODUCTS, *GROUPED_GEMMS)
 
 
 class Dispatch(Enum):
@@ -59,6 +58,10 @@ class ExpertGemm(NamedTuple):
         return ratio(self.depth * self.outputs, first * second)
 
 
+def is_product(node: Node) -> bool:
+    return operator_name(node) in (*PLAIN_PRODUCTS, *_BIASED_PRODUCTS, *GROUPED_GEMMS)
+
+
 def factors_of(product: Node) -> tuple[Node, Node]:
     first = int(operator_name(product) in _BIASED_PRODUCTS)
     return input_of(product, first), input_of(product, first + 1)
@@ -72,8 +75,8 @@ def leading_indices(node: Node) -> list[Node]:
 
 
 def _is_unscaled_product(node: Node) -> bool:
-    is_product = operator_name(node) in (*PLAIN_PRODUCTS, *_BIASED_PRODUCTS)
-    return is_product and all(scale == 1 for scale in node.kwargs.values())
+    is_ungrouped = operator_name(node) in (*PLAIN_PRODUCTS, *_BIASED_PRODUCTS)
+    return is_ungrouped and all(scale == 1 for scale in node.kwargs.values())
 
 
 def _origins(node: Node | None) -> Iterator[Node]:

@@ -196,7 +196,7 @@ class _Layer:
         return Weighing.OUTPUT, None
 
 
-def _pairing(projections: list[Affine], width: int) -> tuple[Pairing, dict[str, View | None]]:
+def _pairing(projections: list[Affine]) -> tuple[Pairing, dict[str, View | None]]:
     """How gate and up lie, and the operands that hold them."""
     *gate, up = projections
     views = {"up": up.stack_view, "up_bias": up.bias_view}
@@ -207,13 +207,10 @@ def _pairing(projections: list[Affine], width: int) -> tuple[Pairing, dict[str, 
     def cut(part: range) -> dict[str, View | None]:
         return {name: view and view._replace(part=part) for name, view in views.items()}
 
-    rows = range(2 * width)
-    for pairing, gate_rows, up_rows in (
-        (Pairing.HALVES, rows[:width], rows[width:]),
-        (Pairing.INTERLEAVED, rows[::2], rows[1::2]),
-    ):
+    gate_rows, up_rows = gate[0].product.columns, up.product.columns
+    if pairing := Pairing.of_rows(gate_rows, up_rows):
         if (gate_views, views) == (cut(gate_rows), cut(up_rows)):
-            return pairing, cut(rows)
+            return pairing, cut(range(2 * len(up_rows)))
     return Pairing.SEPARATE, views | {"gate": gate_views["up"], "gate_bias": gate_views["up_bias"]}
 
 
@@ -296,7 +293,7 @@ def _match_ending(region: Region, ending: Ending) -> Match:
     if weights:
         _check_factors(weights, ids, top_k, experts)
 
-    pairing, views = _pairing(list(layer.projections.values()), frame.width)
+    pairing, views = _pairing(list(layer.projections.values()))
     views |= {"down": down.stack_view, "down_bias": down.bias_view}
     views |= {"x": x, "ids": View(ids, (-1, top_k))}
     operands: Operands[View] = Operands(**views)  # type: ignore[arg-type]

@@ -72,6 +72,10 @@ def argument_of(node: Node, position: int, keyword: str, default: Any = None) ->
     return node.args[position] if position < len(node.args) else node.kwargs.get(keyword, default)
 
 
+def inputs(node: Node) -> list[Node]:
+    return node.all_input_nodes
+
+
 def consumers_of(node: Node) -> list[Node]:
     """The users that read the node's values."""
     return [

@@ -7,25 +7,26 @@ from torch.fx import Graph, Node
 
 from moefuse.passes.arithmetic import is_elementwise
 from moefuse.passes.gemms import (
-    MATRIX_PRODUCTS,
     Dispatch,
     ExpertGemm,
     dense_gemm,
-    leading_indices,
+    is_product,
     sparse_gemm,
 )
+from moefuse.passes.masks import mask_of, masking_ids
 from moefuse.passes.nodes import (
     CAST,
     Refusal,
     consumers_of,
     input_of,
+    inputs,
     is_reshape,
     is_tensor,
     label,
     reach,
     value_of,
 )
-from moefuse.passes.plumbing import distinct_choices, earliest_ids, one_hot, selected_ids
+from moefuse.passes.plumbing import distinct_choices, selected_ids
 from moefuse.passes.positions import elements_of, ratio, sizes_of
 from moefuse.passes.sums import accumulation, addends_of, is_sum, reduced_dim, row_write
 from moefuse.passes.views import LOOKUPS, size_in, viewed
@@ -59,29 +60,22 @@ class Region(NamedTuple):
         return between | {result}
 
 
-def _is_product(node: Node) -> bool:
-    return operator_name(node) in MATRIX_PRODUCTS
-
-
 def _downstream(gemm: Node) -> set[Node]:
-    def stop(node: Node) -> bool:  # a sum along a row, as in a norm, is read and then refused
-        along_rows = (
-            reduced_dim(node) is not None and reduced_dim(node) == _rank(input_of(node)) - 1
-        )
-        return _is_product(node) or (is_sum(node) and not along_rows)
+    """Up to the next product or sum. One along a row, as in a norm, does not hide what follows."""
+
+    def stop(node: Node) -> bool:
+        dim = reduced_dim(node)
+        along_rows = dim is not None and dim == value_of(input_of(node)).dim() - 1
+        return is_product(node) or (is_sum(node) and not along_rows)
 
     return reach([gemm], consumers_of, stop)
 
 
-def _rank(node: Node) -> int:
-    return value_of(node).dim()
-
-
 def layers_of(graph: Graph) -> Iterator[list[Node]]:
     """The graph's expert GEMMs, a layer at a time. Each layer's down projection comes last."""
-    products = [node for node in graph.nodes if _is_product(node)]
+    products = [node for node in graph.nodes if is_product(node)]
     layers = [*_sparse_layers(products), *filter(None, map(_dense_layer, products))]
-    return iter(sorted(layers, key=lambda layer: layer[-1]))
+    yield from sorted(layers, key=lambda layer: layer[-1])
 
 
 def _sparse_layers(products: list[Node]) -> Iterator[list[Node]]:
@@ -94,56 +88,22 @@ def _sparse_layers(products: list[Node]) -> Iterator[list[Node]]:
         yield layer
 
 
-def _inputs(node: Node) -> list[Node]:
-    return node.all_input_nodes
-
-
 def _dense_layer(node: Node) -> list[Node] | None:
     """Batched products are common. Two count as experts if they are masked, then summed."""
     if not (down := dense_gemm(node)) or not (total := _total(down)):
         return None
     summed = down.experts_summed if total is node else size_in(addends_of(total))
-    if summed != sizes_of(down.stack)[0]:
+    if summed is None or summed != sizes_of(down.stack)[0]:
         return None
 
     def is_smaller(other: Node) -> bool:  # than the activation, as the router's tensors are
         return is_tensor(other) and not ratio(elements_of(other), elements_of(down.rows))
 
     fed_by = {down.rows}
-    if not _is_product(down.rows):
-        fed_by = reach(fed_by, _inputs, lambda other: _is_product(other) or is_smaller(other))
+    if not is_product(down.rows):
+        fed_by = reach(fed_by, inputs, lambda other: is_product(other) or is_smaller(other))
     ups = [other for other in sorted(fed_by) if not is_smaller(other) and dense_gemm(other, down)]
-    return [*ups, node] if ups and _mask_of([*ups, node], total) else None
-
-
-def _mask_of(gemms: list[Node], total: Node) -> Node | None:
-    """The last node ahead of a dense layer's sum that picks among its experts."""
-    down = dense_gemm(gemms[-1])
-    assert down
-    experts = sizes_of(down.stack)[0]
-
-    def picks(node: Node) -> bool:
-        if operator_name(node) == "aten::topk":
-            return sizes_of(input_of(node))[-1:] == (experts,)
-        if pair := one_hot(node):
-            return elements_of(pair[1]) == experts
-        return _ids_in(node) is not None and sizes_of(node)[-1:] == (experts,)
-
-    def stop(node: Node) -> bool:
-        of_tokens = _is_product(node) and node not in gemms and experts not in sizes_of(node)
-        return picks(node) or of_tokens or node.op != "call_function"
-
-    return max(filter(picks, reach([total], _inputs, stop)), default=None)
-
-
-def _ids_in(mask: Node) -> Node | None:
-    match operator_name(mask):
-        case "aten::scatter" | "aten::scatter_add":
-            return input_of(mask, 2)
-        case "aten::index_put" if indices := leading_indices(mask):
-            return indices[-1]
-    pair = one_hot(mask)
-    return pair[0] if pair else None
+    return [*ups, node] if ups and mask_of([*ups, node], total, summed) else None
 
 
 def _total(down: ExpertGemm) -> Node | None:
@@ -162,16 +122,18 @@ def region_of(gemms: list[Node]) -> Region:
             "this expert GEMM feeds no second one: a layer has an up and a down projection"
         )
     # Kernels are specialised on the sizes of the stacks, so these become guards.
-    *_, (experts, _, _) = ([*map(int, value_of(gemm.stack).shape)] for gemm in (*ups, down))
-    total = _total(down)
+    shapes = [[*map(int, value_of(gemm.stack).shape)] for gemm in (down, *ups)]
+    experts, total = shapes[0][0], _total(down)
     if down.dispatch is Dispatch.DENSE:
         assert total
-        return Region(ups, down, _masking_ids(gemms, total, experts), [Ending(total, True)])
+        return Region(ups, down, masking_ids(gemms, total, experts), [Ending(total, True)])
     ids = selected_ids(down, experts)
     endings = [Ending(total, True)] if total else []
-    if sizes_of(ids)[1:] == () or sizes_of(ids)[-1] == 1 or distinct_choices(ids, experts) == 1:
+    may_be_one_each = value_of(ids).dim() < 2 or sizes_of(ids)[-1] == 1
+    if may_be_one_each or distinct_choices(ids, experts) == 1:
         tail = _tail(down.node)
         unsummed = [Ending(node, False) for node in reversed(tail)]
+        # A sum that comes later may belong to whatever follows the layer.
         follows = total is down.node or total in tail[-1].users
         endings = endings + unsummed if follows else unsummed + endings
     if not endings:
@@ -180,18 +142,6 @@ def region_of(gemms: list[Node]) -> Region:
             "end the layer with `.view(tokens, top_k, -1).sum(1)`"
         )
     return Region(ups, down, ids, endings)
-
-
-def _masking_ids(gemms: list[Node], total: Node, experts: int) -> Node:
-    mask = _mask_of(gemms, total)
-    ids = _ids_in(mask) if mask else None
-    if not ids or not distinct_choices(ids := earliest_ids(ids, experts), experts):
-        raise Refusal(
-            "every expert runs on every token, and nothing proves that a token keeps top_k "
-            "different ones: scatter the indices of a `topk` that is in the same graph",
-            mask,
-        )
-    return ids
 
 
 def _tail(down: Node) -> list[Node]:

@@ -5,7 +5,7 @@ from torch.fx import Node
 from moefuse.ir.plan import Plan
 from moefuse.passes.builder import Builder, aten, erase_unused, size_arguments
 from moefuse.passes.matcher import Match, View
-from moefuse.passes.nodes import is_tensor, reach, shape_of
+from moefuse.passes.nodes import inputs, is_tensor, reach, shape_of
 from moefuse.passes.weighing import build_weights
 from moefuse.runtime.operator import MOE
 
@@ -26,7 +26,7 @@ def _erase_idle_bincounts(ids: Node) -> None:
     for counts in ids.graph.find_nodes(op="call_function", target=aten.bincount.default):
         later = reach([counts], lambda node: node.users)
         only_checked = not any(is_tensor(node) or node.op == "output" for node in later)
-        if only_checked and ids in reach([counts], lambda node: node.all_input_nodes):
+        if only_checked and ids in reach([counts], inputs):
             for node in sorted(later, reverse=True):
                 node.graph.erase_node(node)
             erase_unused(counts)
