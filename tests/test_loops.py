@@ -87,7 +87,7 @@ def test_one_graph_serves_every_token_count(name, launched):
 )
 def test_the_loops_of_transformers_compile_whole(family, launched):
     dtype = torch.bfloat16 if family == "switch_transformers" else torch.float32
-    original, inputs = families.build(family, dtype, tokens=(2, 2))
+    original, inputs = families.build(family, dtype, tokens=(2, 2), implementation="eager")
     replace_loops(block := copy.deepcopy(original))
     assert loops_left_alone(block) == []
     assert_fused(launched, compiled(block, dynamic=True)[0], original, *inputs)
