@@ -160,6 +160,8 @@ def selected_ids(gemm: ExpertGemm, experts: int) -> Node:
 
 def distinct_choices(ids: Node, experts: int) -> Size | None:
     """If the ids are valid by construction, the length of the runs in which they all differ."""
+    if operator_name(ids) == "aten::select":
+        return 1 if distinct_choices(input_of(ids), experts) else None
     is_cut = operator_name(ids) == "aten::slice"  # any part of a ranking will do
     source = input_of(ids) if is_cut else ids
     if source.target is operator.getitem and source.args[1] == 1:

@@ -238,10 +238,10 @@ PROGRAMS = {
 }
 
 
-def differs(actual, expected):
+def differs(actual, expected, tolerance):
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return True
-    tolerance = {torch.float32: 1e-4, torch.bfloat16: 0.03}.get(expected.dtype, 0)
+    tolerance = tolerance if expected.is_floating_point() else 0
     actual, expected = (each.double().clamp(-1e30, 1e30) for each in (actual, expected))
     return not (actual - expected).norm() <= tolerance * expected.norm()
 
@@ -262,7 +262,9 @@ def is_fused(original, seed):
     findings = fuse_layers(mutant.graph, Options())
     mutant.graph.lint()
     after = Run(mutant.module, given)
-    assert not any(map(differs, after.outputs, before.outputs)), f"seed {seed}"
+    tolerance = 0.03 if any(each.dtype is torch.bfloat16 for each in given) else 1e-4
+    for pair in zip(after.outputs, before.outputs, strict=True):
+        assert not differs(*pair, tolerance), f"seed {seed}"
     return any(finding.plan for finding in findings)
 
 

@@ -49,7 +49,7 @@ def operators_in(module):
 def check_fused(function, given, launched, **options):
     module, (finding,) = fuse(function, given, **options)
     assert finding.plan, finding.reason
-    assert not operators_in(module) & {"aten::bmm", "aten::_grouped_mm"}
+    assert not operators_in(module) & {"aten::bmm", "aten::baddbmm", "aten::_grouped_mm"}
     assert_agree(module(*given), function(*given), 1e-5 if given[0].dtype is FP32 else 0.02)
     assert launched.layers == 1
     return finding.plan.spec
@@ -133,7 +133,10 @@ SPELLINGS = {
     ),
     "scattered, index_put": (
         scattered,
-        {"add": lambda base, token, rows: base.index_put((token,), rows, accumulate=True)},
+        {
+            "take": lambda x, token: functional.embedding(token, x),
+            "add": lambda base, token, rows: base.index_put((token,), rows, accumulate=True),
+        },
     ),
     "scattered, in fp32": (
         scattered,
@@ -161,6 +164,17 @@ SPELLINGS = {
     "dense, one-hot weights": (
         dense,
         {"mask": lambda _, w, ids: einsum("tk,tke->te", w, one_hot(ids).to(w.dtype))},
+    ),
+    "dense, by argsort": (dense, {"mask": lambda s, *_: s * marks(s, (-s).argsort()[:, :3])}),
+    "dense, the runner-up": (dense, {"mask": lambda s, _, ids: s * one_hot(ids[:, 1])}),
+    "dense, with biases": (
+        dense,
+        {
+            "project": lambda x, w: w[:, None, :, 0].baddbmm(x.expand(6, -1, -1), w.mT),
+            "finish": lambda mid, w2, kept: einsum(
+                "eth,te->th", w2[:, None, :, 0].baddbmm(mid, w2.mT), kept
+            ),
+        },
     ),
     "dense, assigned weights": (
         dense,
