@@ -14,6 +14,7 @@ from moefuse.ir.strategy import Finalize, Schedule, Sharing, Strategy
 
 LAUNCH_US = 2.0
 FORK_US = 3.0  # to leave for a side stream and to come back
+OVERLAPPED_SHARE = 0.9  # of its arithmetic; the rest fills the gaps of the main stream
 TRANSPOSED_SLOT_BANDWIDTH = 0.5  # its programs then read short pieces of many rows
 
 
@@ -80,7 +81,9 @@ def microseconds(spec: MoeSpec, device: Device, transposed: bool, strategy: Stra
         forms = [Schedule.THIN, Schedule.WIDE] if has_own_tiles else [schedule]
         streamed += weight_bytes(spec.shared, schedule)
         times = [_multiplying(spec.shared, device, form) for form in forms]
-        multiplying += sympy.Min(*times, evaluate=False)
+        multiplying += sympy.Min(*times, evaluate=False) * (
+            OVERLAPPED_SHARE if has_own_tiles else 1
+        )
         fixed += FORK_US if sharing is Sharing.OVERLAP else 0
     streaming = streamed / (device.bytes_per_us * traits.bandwidth)
     overlapped = sympy.Max(streaming, multiplying, evaluate=False)

@@ -20,8 +20,9 @@ from moefuse.runtime.operands import check_router_operands, layouts_of
 from moefuse.runtime.streams import launch_all
 from moefuse.runtime.tactics import MIN_DOT, Problem, fit, power_of_two_within
 
-FEW_LOGITS = 1024  # up to here each logit gets a program of its own
-MAX_SPLITS = 8
+FEW_LOGITS = 512  # up to here each logit gets a program of its own
+MAX_SPLITS = 16
+MANY_TOKENS = 2048  # past this, tiles are large and dependent launches no longer pay
 
 
 def _projection_tiles(
@@ -35,11 +36,12 @@ def _projection_tiles(
         return Tile(columns, depth, warps=4 if depth <= 2048 else 8), 1, 1
     itemsize = weight.dtype.itemsize if weight.dtype == layouts["x"].dtype else 4
     if tokens <= 128:
-        rows, tile = MIN_DOT, Tile(16, 256, warps=4, stages=4)
-    elif tokens <= 2048 or itemsize == 4:
-        rows, tile = 64, Tile(64, 256 // itemsize**2 * 2, warps=4, stages=4)
+        rows = min(64, max(MIN_DOT, power_of_two(tokens)))
+        tile = Tile(16, 256 if rows == MIN_DOT and hidden > 4096 else 128, warps=4, stages=4)
+    elif tokens <= MANY_TOKENS or itemsize == 4:
+        rows, tile = 64, Tile(64, 128 if itemsize == 2 else 32, warps=4, stages=4)
     else:
-        rows, tile = 128, Tile(128, 64, warps=8, stages=4)
+        rows, tile = 128, Tile(256 if gpu.arch // 10 == 9 else 128, 64, warps=8, stages=4)
     tile = fit(tile, Problem(router.experts, hidden, 1, itemsize, False, False), rows, gpu)
     programs = math.ceil(tokens / rows) * math.ceil(router.experts / tile.columns)
     splits = min(gpu.processors / programs, hidden / tile.depth)
@@ -55,7 +57,8 @@ def router_tactic(router: Router, layouts: Layouts, gpu: Device, tokens: int) ->
     warps = max(1, lanes // 1024)
     block = 1 if tokens <= 8 * gpu.processors else max(1, 128 // lanes)
     tf32 = bool(router.experts) and tf32_allowed(layouts["weight"].dtype)
-    return RouterTactic(tile, rows, splits, block, warps, gpu.has_dependent_launch, tf32)
+    dependent = gpu.has_dependent_launch and tokens <= MANY_TOKENS
+    return RouterTactic(tile, rows, splits, block, warps, dependent, tf32)
 
 
 @functools.cache

@@ -1,12 +1,17 @@
 """Shared experts, residuals and scales, in the finalize step."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional
 
 import moefuse
+from moefuse.ir.device import REFERENCE_DEVICES
+from moefuse.ir.options import Options
+from moefuse.passes.planner import make_plan
 from moefuse.runtime import loader, operator
-from tests.support import DEVICE, Experts, assert_close, error, fused, swiglu
+from tests.support import DEVICE, Experts, assert_close, error, fused, spec_of, swiglu
 
 BF16 = torch.bfloat16
 linear = functional.linear
@@ -124,6 +129,13 @@ def test_every_strategy(tokens, options, sharing, launched):
     module = fused(layer(gated), given, sharing=sharing, **options)
     assert_close(module(given), exact(gated, given))
     assert ("moe_shared_in" in launched) == (sharing == "overlap")
+
+
+def test_the_plan_folds_for_decode_and_overlaps_for_prefill():
+    shared = replace(spec_of(2048, 5632, 1, 1), weighted=False)
+    spec = replace(spec_of(2048, 1408, 60, 4), shared=shared)
+    plan = make_plan(spec, REFERENCE_DEVICES["sm_90"], Options())
+    assert [plan.regime(tokens).sharing for tokens in (1, 512)] == ["fold", "overlap"]
 
 
 def reused(y, t):

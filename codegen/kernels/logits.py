@@ -38,8 +38,8 @@ def project_logits(
     exists = below(expert, shape.experts, shape.columns)
     k = split * shape.depth + tl.arange(0, shape.depth)[None, :]
     matrix = weight + expert[:, None].to(tl.int64) * shape.strides[0]
-    if dependent_launch:
-        line = split * shape.depth + tl.arange(0, max(1, shape.depth // 32))[None, :] * 32
+    if dependent_launch and shape.rows == 1:
+        line = tl.arange(0, max(1, shape.depth // 32))[None, :] * 32
         wanted = exists[:, None] & (line < shape.hidden)
         prefetch(tl.where(wanted, matrix + line.to(tl.int64) * shape.strides[1], weight))
     await_inputs(dependent_launch, eager=True)
