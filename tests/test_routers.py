@@ -186,7 +186,7 @@ def with_a_capacity(logits, bias):
     [
         (with_a_capacity, "cumsum"),
         (lambda logits, bias: routers.softmax_first(logits.softmax(0), bias), "amax"),
-        (lambda logits, bias: logits.double().topk(3)[::-1], "topk"),
+        (lambda logits, bias: logits.double().topk(3)[::-1], "convert_element_type"),
         (lambda logits, bias: logits.topk(3, largest=False)[::-1], "topk"),
         (lambda logits, bias: (logits.argsort(-1)[:, :3], logits[:, :3]), "sort"),
     ],

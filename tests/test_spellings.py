@@ -235,7 +235,9 @@ def test_a_single_slot_needs_no_sort(launched):
 
 
 @pytest.mark.parametrize("form", [*FORMS, switched])
-def test_one_graph_serves_every_token_count(form, launched):
+def test_one_graph_serves_every_token_count(form, launched, monkeypatch):
+    # Where opt_einsum is installed, its choice of a path guards on the token count.
+    monkeypatch.setattr(torch.backends.opt_einsum, "enabled", False)
     findings = []
 
     def compiler(module, _):

@@ -66,7 +66,11 @@ def seems_to_route(module: nn.Module) -> bool:
     owner: type = type(module)
     names = {name for code in _code_of(owner) for name in code.co_names}
     selects = names & {"where", "any", "tolist", "index_add_", *words.RAGGED}
-    return "topk" in names and bool(selects) and _most_experts(module) > 1
+    # A whole model has such code for its balancing loss, but holds its experts further down.
+    parts = (module, *module.children())
+    holds = any(each.dim() == 3 for part in parts for each in part.parameters(recurse=False))
+    holds |= any(isinstance(part, nn.ModuleList | nn.ModuleDict) for part in parts)
+    return "topk" in names and bool(selects) and holds
 
 
 def _most_experts(module: nn.Module) -> int:
