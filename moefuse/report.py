@@ -1,6 +1,7 @@
 """What was fused and what was skipped, as data and as a table."""
 
 import io
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -69,7 +70,9 @@ def router_text(router: Router) -> str:
 
 
 def _wrapped(line: str) -> str:
-    return textwrap.fill(line, TABLE_WIDTH, subsequent_indent="  ")
+    """It breaks only between steps."""
+    unbroken = re.sub(r"(?<!;) ", "\0", line)
+    return textwrap.fill(unbroken, TABLE_WIDTH, subsequent_indent="  ").replace("\0", " ")
 
 
 @dataclass(frozen=True)
