@@ -87,6 +87,7 @@ ROUTERS = {
     "groups by two best": grouped,
     "groups by three best": lambda logits, bias: grouped(logits, bias, best=3),
     "groups by maximum": lambda logits, bias: grouped(logits, bias, best=1, fill=0.0),
+    "five groups": lambda logits, bias: grouped(logits, bias, groups=5, kept=3),
     "one group": lambda logits, bias: grouped(logits, bias, groups=1, kept=1),
     "masked": masked,
     "two-norm and a scale for each expert": two_norm,
