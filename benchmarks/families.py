@@ -7,6 +7,7 @@ python -m benchmarks.families mixtral gpt_oss  # print these rows only
 import argparse
 import multiprocessing
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -79,7 +80,10 @@ class Row:
         marks = {True: "yes", False: "no", None: "-"}
         parts = [self.experts, self.router, self.shared]
         errors = [f"{value:.0e}" for value in self.errors] + ["-"] * len(BOUNDS)
-        notes = [*(f"**failed**: {each}" for each in self.failures), *dict.fromkeys(self.notes)]
+        reasons = dict.fromkeys(
+            re.sub(r" \(\S+:\d+\)", "", note) for note in self.notes
+        )  # no paths
+        notes = [*(f"**failed**: {each}" for each in self.failures), *reasons]
         return table_row(
             [
                 self.family,
@@ -130,6 +134,9 @@ def describe(row):
         if any(plan.spec.shared for plan in report.plans):
             row.shared = True
         row.notes += [note for finding in report.fused for note in finding.notes]
+        for part, fused in (("router", row.router), ("shared expert", row.shared)):
+            if fused is False and not any(part in note for note in row.notes):
+                row.notes.append(f"the {part} has no form that moefuse recognises")
     elif not row.notes:
         row.notes.append(OTHER_STRUCTURES.get(row.family, "no expert GEMMs were found"))
 
