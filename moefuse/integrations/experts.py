@@ -81,7 +81,9 @@ def _activation(module: Any, down: Tensor) -> tuple[Recording, str]:
 
 
 def _check_dense(stack: Tensor, x: Tensor) -> None:
-    faked = torch.compiler.is_exporting() and type(stack) is type(x)
+    # An export swaps the parameters for fakes. Under Dynamo, `is_exporting` is always true.
+    exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    faked = exporting and type(stack) is type(x)
     if type(stack) not in (Tensor, Parameter) and not faked:
         raise CannotFuse(f"its weights are of type {type(stack).__name__}, and not plain tensors")
     if stack.dtype not in COMPUTE_DTYPES:

@@ -1,10 +1,11 @@
 """The PyTorch definition of a layer. It runs on the CPU and wherever gradients are needed."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing, Weighing
 
@@ -35,7 +36,7 @@ def moe_definition(
     """`extras` are the operands of the epilogue."""
     x, routed = operands.x, _sum_over_slots(spec, operands)
     if spec.epilogue is None:
-        return routed.to(spec.out_dtype)
+        return _cast(routed, spec.out_dtype)
     given = dict(extras or {})
     values = {name: given[name].to(routed.dtype) for name in spec.epilogue.inputs if name in given}
     if "token_gate" in values:
@@ -47,36 +48,66 @@ def moe_definition(
     return spec.epilogue.evaluate(values | {"routed": routed}, routed).to(spec.out_dtype)
 
 
+class _Groups(NamedTuple):
+    """The slots that count, with those of one expert next to each other."""
+
+    experts: list[int]
+    sizes: list[int]
+    slots: Tensor | None  # None for a single token, whose slots stay as they are
+
+
+def _grouped(spec: MoeSpec, ids: Tensor) -> _Groups:
+    # Each product empties a CPU's caches, so when decoding every call around it is slow.
+    if ids.shape[0] == 1 and min(chosen := ids.tolist()[0]) >= 0 and max(chosen) < spec.experts:
+        return _Groups(chosen, [1] * spec.top_k, None)
+    experts, slots = resolve_ids(spec, ids.flatten()).sort(stable=True)
+    counts = experts.bincount(minlength=spec.experts + 1).tolist()[: spec.experts]
+    # If every slot is dropped, expert 0 runs on no rows, so that the result has a gradient.
+    hit = [expert for expert, count in enumerate(counts) if count] or [0]
+    return _Groups(hit, [counts[expert] for expert in hit], slots[: sum(counts)])
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def _sum_over_slots(spec: MoeSpec, operands: Operands[Tensor]) -> Tensor:
     """Loop over the experts that have tokens. It reads their counts on the host."""
-    x, tensors = operands.x, operands.present()
-    precise = torch.promote_types(x.dtype, torch.float32)
-    experts, slots = resolve_ids(spec, operands.ids.flatten()).sort(stable=True)
-    counts = experts.bincount(minlength=spec.experts + 1).tolist()[: spec.experts]
-    experts, slots = experts[: sum(counts)], slots[: sum(counts)]
-    tokens = slots // spec.top_k
-    # If every slot is dropped, expert 0 runs on no rows, so that the result has a gradient.
-    hit = {expert: count for expert, count in enumerate(counts) if count} or {0: 0}
+    x, weights = operands.x, operands.weights
+    if torch.is_autocast_enabled(x.device.type):
+        with torch.autocast(x.device.type, enabled=False):
+            return _sum_over_slots(spec, operands)
+    experts, sizes, slots = _grouped(spec, operands.ids)
 
     def project(name: str, rows: Tensor) -> Tensor:
-        stack = tensors[name]
+        stack, bias = getattr(operands, name).mT, getattr(operands, f"{name}_bias")
         # The backward of an index would fill a whole stack for each expert.
         matrices = stack.unbind() if torch.is_grad_enabled() else stack
-        groups = zip(hit, rows.to(x.dtype).split(list(hit.values())), strict=True)
-        product = torch.cat([linear(group, matrices[each]) for each, group in groups]).to(precise)
-        return product + tensors[f"{name}_bias"][experts] if f"{name}_bias" in tensors else product
+        groups = _cast(rows, x.dtype).split_with_sizes(sizes)
+        product = torch.cat([*map(torch.mm, groups, [matrices[each] for each in experts])])
+        product = _cast(product, torch.float32)
+        if bias is None:
+            return product
+        return product + bias[numpy.repeat(experts, sizes)].float()
 
     def weigh(rows: Tensor, place: Weighing) -> Tensor:
-        if operands.weights is None or spec.weighing is not place:
+        if weights is None or spec.weighing is not place:
             return rows
-        return rows * operands.weights.flatten()[slots, None].to(precise)
+        factors = weights.mT if slots is None else weights.reshape(-1, 1).index_select(0, slots)
+        return rows * _cast(factors, torch.float32)
 
-    with torch.autocast(x.device.type, enabled=False):
-        rows = weigh(x[tokens], Weighing.INPUT)
-        if spec.pairing is Pairing.SEPARATE:
-            gate, up = project("gate", rows), project("up", rows)
-        else:
-            gate, up = _gate_and_up(spec.pairing, project("up", rows))
-        activated = weigh(spec.activation(gate, up, operands.scalars), Weighing.ACTIVATION)
-        parts = weigh(project("down", activated), Weighing.OUTPUT)
-    return parts.new_zeros(len(x), spec.out_features).index_put_((tokens,), parts, accumulate=True)
+    tokens = None if slots is None else slots // spec.top_k
+    rows = x.expand(spec.top_k, -1) if tokens is None else x.index_select(0, tokens)
+    rows = weigh(rows, Weighing.INPUT)
+    if spec.pairing is Pairing.SEPARATE:
+        gate, up = project("gate", rows), project("up", rows)
+    else:
+        gate, up = _gate_and_up(spec.pairing, project("up", rows))
+    activated = weigh(spec.activation(gate, up, operands.scalars), Weighing.ACTIVATION)
+    parts = weigh(project("down", activated), Weighing.OUTPUT)
+    if tokens is None:
+        return parts.sum(0, keepdim=True)
+    out = parts.new_zeros(len(x), spec.out_features)
+    if x.is_cpu:
+        return out.index_add_(0, tokens, parts)
+    return out.index_put_((tokens,), parts, accumulate=True)  # a GPU's index_add_ has no order
