@@ -35,10 +35,11 @@ def _prepare(model: Module, keywords: Mapping[str, Any] | None) -> None:
         options = dict(dataclasses.asdict(ours).items() - dataclasses.asdict(Options()).items())
     refused = {}
     if _uses_transformers(model):
-        from moefuse.integrations import transformers
+        from moefuse.integrations import blocks, transformers
 
         refused = transformers.fuse_experts(model, options)
         transformers.compile_decode(model, keywords)
+        blocks.compile_blocks(model, options)
     replace_loops(model, options)
     for module, reason in refused.items():
         if not fused_forward(module):  # its own loop may have been replaced instead

@@ -316,3 +316,7 @@ def call_before_each_run(owner: Any, method: str, argument: Any) -> None:
 @torch.compiler.disable
 def _call_untraced(function: Callable[[Any], None], argument: Any) -> None:
     function(argument)
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None

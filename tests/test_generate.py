@@ -362,3 +362,18 @@ def test_one_traced_graph_serves_every_token_count(exported, launched):
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_close(block(x)[0], source(x)[0])
     assert launched.layers == 1
+
+
+def test_llama4_whose_experts_only_a_graph_shows(launched):
+    sizes = dict(hidden_size=32, intermediate_size=48, intermediate_size_mlp=48, head_dim=16)
+    config = transformers.Llama4TextConfig(
+        **sizes,
+        **dict(num_local_experts=4, num_hidden_layers=2, vocab_size=64, pad_token_id=0),
+        **dict(num_attention_heads=2, num_key_value_heads=2, initializer_range=0.2),
+    )
+    model = transformers.Llama4ForCausalLM(config).eval().to(DEVICE)
+    expected = generated(model)
+    assert error(generated(moefuse.prepare(model)), expected) < 1e-5
+    assert launched.layers == launched.count("moe_route") == 2 * STEPS
+    report = moefuse.explain(model, torch.tensor([[5, 9]], device=DEVICE), use_cache=False)
+    assert (len(report.fused), report.skipped) == (2, [])

@@ -167,3 +167,11 @@ def test_the_example(capsys, monkeypatch):
         str(Path(__file__).parents[1] / "examples/own_activation.py"), run_name="__main__"
     )
     assert "1 fused, 0 skipped" in capsys.readouterr().out
+
+
+def test_a_model_that_cannot_run_without_weights_has_its_blocks_explained(tmp_path, capsys):
+    transformers.AutoConfig.for_model("jetmoe", num_hidden_layers=2).save_pretrained(tmp_path)
+    main(["explain", str(tmp_path)])
+    printed = capsys.readouterr().out
+    assert "2 fused, 0 skipped" in printed
+    assert "Only the MoE blocks were traced" in printed

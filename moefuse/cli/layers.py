@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
 from torch.overrides import TorchFunctionMode
 
 import moefuse
+from moefuse.loops.discovery import required_parameters
+from moefuse.loops.forward import fused_forward
 from moefuse.passes.fusion import Finding
 from moefuse.report import Report
 from moefuse.torch_internals import tree_leaves
@@ -102,11 +105,28 @@ def _calls(model: Module, inputs: Mapping[str, Any]) -> list[Call]:
     return calls
 
 
+def _block_calls(model: Any, tokens: int) -> list[Call]:
+    """Of each prepared block that takes only the hidden states, with no model around it."""
+    x = torch.empty(1, tokens, model.config.hidden_size, dtype=model.dtype, device="meta")
+    return [
+        Call(name, block, (x,), {}, [str(block)])
+        for name, block in model.named_modules()
+        if fused_forward(block) or any(hasattr(each, "is_transposed") for each in block.children())
+        if len(required_parameters(block)) == 1
+    ]
+
+
 class Layers:
-    """The layers that one call of a model on the meta device runs."""
+    """The layers that one call of a model on the meta device runs, or else its blocks alone."""
 
     def __init__(self, model: Module, inputs: Mapping[str, Any]) -> None:
-        self.calls = _calls(model, inputs)
+        try:
+            self.calls, self.caveat = _calls(model, inputs), ""
+        except ValueError as failure:
+            self.calls = _block_calls(model, inputs["input_ids"].shape[1])
+            self.caveat = f"Only the MoE blocks were traced, because {failure}.\n"
+            if not self.calls:
+                raise
         self.samples: dict[tuple[Any, ...], Call] = {}
         for call in self.calls:
             self.samples.setdefault(call.kind, call)
@@ -114,8 +134,8 @@ class Layers:
     def __str__(self) -> str:
         traced = ", ".join(call.name for call in self.samples.values())
         return (
-            f"A call on text runs {len(self.calls)} layers. Each makes the same torch calls as one "
-            f"of these, which were traced: {traced}"
+            f"{self.caveat}A call on text runs {len(self.calls)} layers. Each makes the same torch "
+            f"calls as one of these, which were traced: {traced}"
         )
 
     def explain(self, options: Mapping[str, Any]) -> Report:
