@@ -219,8 +219,10 @@ def trace_to_aten(function: Callable[..., Tensor], shapes: Sequence[tuple[int, .
 
 def example_like(recorded: Any) -> Any:
     """A real value for a traced one. A fake tensor gives an uninitialised one of its sizes."""
-    if not isinstance(recorded, FakeTensor):
+    if not isinstance(recorded, Tensor):
         return recorded.node.hint if isinstance(recorded, torch.SymInt) else recorded
+    if not isinstance(recorded, FakeTensor):
+        return recorded.detach()  # an export of a view would guard on the tensor beneath it
     sizes = [example_like(size) for size in recorded.shape]
     return torch.empty(sizes, dtype=recorded.dtype, device=recorded.device)
 

@@ -11,13 +11,13 @@ from moefuse.ir.options import Options
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 from moefuse.ir.spec import MoeSpec, Operands
-from moefuse.passes.epilogues import fuse_epilogue
-from moefuse.passes.matcher import Match, match_region
+from moefuse.passes.growing.epilogues import fuse_epilogue
+from moefuse.passes.growing.routers import fuse_router
+from moefuse.passes.matching.matcher import Match, match_region
+from moefuse.passes.matching.regions import layers_of, region_of
+from moefuse.passes.matching.rewrite import replace
 from moefuse.passes.nodes import Refusal, input_of, module_path, source_line, value_of
 from moefuse.passes.planner import make_plan
-from moefuse.passes.regions import layers_of, region_of
-from moefuse.passes.rewrite import replace
-from moefuse.passes.routers import fuse_router
 from moefuse.runtime.operator import MOE, call_parts, read_plan, read_router
 
 

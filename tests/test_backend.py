@@ -155,3 +155,10 @@ def test_fuse_names_what_is_wrong_with_its_arguments():
         moefuse.fuse(traced, torch.ones(1))
     with pytest.raises(ValueError, match=r"must be one of deterministic, .* got 'fast'"):
         moefuse.fuse(traced, (torch.ones(1),), fast=True)
+
+
+def test_fuse_as_a_backend_takes_a_view_of_any_size():
+    compiled = torch.compile(lambda x: x.sin(), backend=moefuse.fuse, dynamic=True)
+    for rows in (5, 6):
+        x = torch.randn(rows, 8, device=DEVICE).chunk(2, -1)[0]
+        assert_close(compiled(x), x.sin())

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import moefuse
-from moefuse.loops import loops_left_alone, proof, replace_loops
+from moefuse.loops import loops_left_alone, proof, recorder, replace_loops
 from moefuse.runtime.operator import MOE
 from tests import families, loops
 from tests.support import DEVICE, error
@@ -436,3 +436,17 @@ def test_a_pretrained_model_makes_the_round_trip(tmp_path, launched):
     loaded = type(model).from_pretrained(tmp_path).to(DEVICE)
     ids = torch.tensor([[3, 1, 4]], device=DEVICE)
     assert_fused(launched, lambda ids: model(ids)[0], lambda ids: loaded(ids)[0], ids)
+
+
+def test_a_loop_with_huge_intermediates_is_given_up_early(monkeypatch):
+    monkeypatch.setattr(recorder, "BYTES_PER_TOKEN", 2**14)
+    steps = []
+
+    class Scan(torch.nn.Linear):
+        def forward(self, x):
+            for _ in range(1000):
+                steps.append(x := x + 1)
+            return x
+
+    moefuse.prepare(Scan(256, 256).eval())
+    assert 0 < len(steps) < 100

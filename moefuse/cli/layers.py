@@ -91,7 +91,7 @@ def _calls(model: Module, inputs: Mapping[str, Any]) -> list[Call]:
             stack.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
             stack.enter_context(layer.register_forward_hook(leave))
         try:
-            with recorder:
+            with recorder, torch.compiler.set_stance("force_eager"):
                 model(**inputs)  # a layer that fills a cache makes calls that its twins do not
                 calls.clear()
                 model(**inputs)

@@ -5,6 +5,7 @@ would, over a routing that the probe dictates.
 """
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Hashable
 from types import CodeType, FrameType
@@ -22,6 +23,8 @@ from moefuse.passes.nodes import Refusal
 from moefuse.torch_internals import storage_identity, version_of
 
 LARGEST_ACTIVATION = 2**27
+# A trace keeps every result. Far past any block of experts, this stops one of linear attention.
+BYTES_PER_TOKEN = 2**26
 
 
 class AlreadyFused(BaseException):
@@ -75,6 +78,7 @@ class Recorder(TorchFunctionMode):
         self.trace, self.device, self.scores, self.generator = trace, device, scores, generator
         self._values: dict[int, tuple[Tensor, Value]] = {}
         self._memories: dict[int, Memory] = {}
+        self._spare_bytes = BYTES_PER_TOKEN * max(4, math.prod(trace.leading))
         self._entry: FrameType | None = None
         self._follows_numbers = False
 
@@ -92,6 +96,11 @@ class Recorder(TorchFunctionMode):
 
     def _bind(self, tensor: Tensor, fresh: Memory, call: Call | None = None, at: int = 0) -> Value:
         memory = self._memories.setdefault(storage_identity(tensor), fresh)
+        if memory is fresh and not tensor.is_meta:
+            self._spare_bytes -= tensor.nbytes
+        if self._spare_bytes < 0:
+            limit = f"{BYTES_PER_TOKEN >> 20} MiB"
+            raise Refusal(f"its steps make over {limit} for each token: loop in a smaller module")
         value = Value(tensor.detach(), memory, call, at)
         self._values[id(tensor)] = tensor, value
         return value

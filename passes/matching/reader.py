@@ -14,22 +14,12 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from moefuse.ir.formula import COMPARISONS
 from moefuse.passes.arithmetic import constant_in, elementwise, is_elementwise, number
-from moefuse.passes.frame import Frame
-from moefuse.passes.gemms import (
+from moefuse.passes.matching.frame import Frame
+from moefuse.passes.matching.gemms import (
     leading_indices,
 )
-from moefuse.passes.nodes import (
-    CAST,
-    Refusal,
-    argument_of,
-    input_of,
-    is_reshape,
-    is_tensor,
-    label,
-    value_of,
-)
-from moefuse.passes.plumbing import EXACT_FOR_IDS, INDEX_DTYPES, is_arange, is_sort
-from moefuse.passes.positions import (
+from moefuse.passes.matching.plumbing import EXACT_FOR_IDS, INDEX_DTYPES, is_arange, is_sort
+from moefuse.passes.matching.positions import (
     Sizes,
     Uneven,
     bare,
@@ -43,7 +33,18 @@ from moefuse.passes.positions import (
     sizes_of,
     whole,
 )
-from moefuse.passes.sums import RowWrite, row_write
+from moefuse.passes.matching.sums import RowWrite, row_write
+from moefuse.passes.matching.views import LOOKUPS, broadcast, position_in_source, size_in, viewed
+from moefuse.passes.nodes import (
+    CAST,
+    Refusal,
+    argument_of,
+    input_of,
+    is_reshape,
+    is_tensor,
+    label,
+    value_of,
+)
 from moefuse.passes.terms import (
     EXPERT,
     ONE,
@@ -60,7 +61,6 @@ from moefuse.passes.terms import (
     order,
     rank,
 )
-from moefuse.passes.views import LOOKUPS, broadcast, position_in_source, size_in, viewed
 from moefuse.torch_internals import operator_name
 
 ANY_ROW = Symbol("any row")

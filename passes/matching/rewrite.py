@@ -4,9 +4,9 @@ from torch.fx import Node
 
 from moefuse.ir.plan import Plan
 from moefuse.passes.builder import Builder, aten, erase_unused, size_arguments
-from moefuse.passes.matcher import Match, View
+from moefuse.passes.matching.matcher import Match, View
+from moefuse.passes.matching.weighing import build_weights
 from moefuse.passes.nodes import inputs, is_tensor, reach, shape_of
-from moefuse.passes.weighing import build_weights
 from moefuse.runtime.operator import MOE
 
 

@@ -7,8 +7,8 @@ from torch.fx import Node
 from moefuse.ir.spec import MoeSpec, Pairing
 from moefuse.passes.arithmetic import Along, formula_of, inputs_of, unrounded
 from moefuse.passes.builder import live_users
+from moefuse.passes.growing.rows import Linear, RowReader, Rows, Source, beneath_reshapes, linear_in
 from moefuse.passes.nodes import CAST, Refusal, count, input_of, label, shape_of, value_of
-from moefuse.passes.rows import Linear, RowReader, Rows, Source, beneath_reshapes, linear_in
 from moefuse.passes.terms import Term
 from moefuse.torch_internals import operator_name
 

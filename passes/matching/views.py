@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from moefuse.passes.nodes import input_of, permutation_of
-from moefuse.passes.positions import (
+from moefuse.passes.matching.positions import (
     Uneven,
     coordinates,
     divide,
@@ -18,6 +17,7 @@ from moefuse.passes.positions import (
     simplified,
     sizes_of,
 )
+from moefuse.passes.nodes import input_of, permutation_of
 from moefuse.passes.slices import part_taken, sliced
 from moefuse.passes.terms import Position, Size
 from moefuse.torch_internals import operator_name, size_expression

@@ -11,16 +11,18 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing, Weighing
 from moefuse.passes.arithmetic import ROUNDINGS, formula_of, inputs_of, unrounded
-from moefuse.passes.dense import dense_summand
-from moefuse.passes.frame import Frame, Per, Row, frame_of, row_in
-from moefuse.passes.gemms import Dispatch
+from moefuse.passes.matching.dense import dense_summand
+from moefuse.passes.matching.frame import Frame, Per, Row, frame_of, row_in
+from moefuse.passes.matching.gemms import Dispatch
+from moefuse.passes.matching.plumbing import distinct_choices, filling_of
+from moefuse.passes.matching.positions import elements_of, sizes_of
+from moefuse.passes.matching.reader import IdCase
+from moefuse.passes.matching.regions import Ending, Region
+from moefuse.passes.matching.summand import LayerReader
+from moefuse.passes.matching.sums import accumulation
+from moefuse.passes.matching.weighing import Weights, beneath_wide_casts, factored, weights_in
+from moefuse.passes.matching.zeros import vanishes
 from moefuse.passes.nodes import CAST, Refusal, first_accepted, label, value_of
-from moefuse.passes.plumbing import distinct_choices, filling_of
-from moefuse.passes.positions import elements_of, sizes_of
-from moefuse.passes.reader import IdCase
-from moefuse.passes.regions import Ending, Region
-from moefuse.passes.summand import LayerReader
-from moefuse.passes.sums import accumulation
 from moefuse.passes.terms import (
     COLUMN,
     INPUT,
@@ -35,8 +37,6 @@ from moefuse.passes.terms import (
     Term,
     apply,
 )
-from moefuse.passes.weighing import Weights, beneath_wide_casts, factored, weights_in
-from moefuse.passes.zeros import vanishes
 from moefuse.torch_internals import operator_name
 
 

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from moefuse.passes.gemms import Dispatch
-from moefuse.passes.nodes import Refusal, value_of
-from moefuse.passes.plumbing import distinct_choices
-from moefuse.passes.positions import (
+from moefuse.passes.matching.gemms import Dispatch
+from moefuse.passes.matching.plumbing import distinct_choices
+from moefuse.passes.matching.positions import (
     Uneven,
     divide,
     elements_of,
@@ -23,8 +22,10 @@ from moefuse.passes.positions import (
     variables_of,
     whole,
 )
-from moefuse.passes.regions import Ending, Region
-from moefuse.passes.sums import accumulation, addends_of
+from moefuse.passes.matching.regions import Ending, Region
+from moefuse.passes.matching.sums import accumulation, addends_of
+from moefuse.passes.matching.views import size_in
+from moefuse.passes.nodes import Refusal, value_of
 from moefuse.passes.terms import (
     COLUMN,
     EXPERT,
@@ -37,7 +38,6 @@ from moefuse.passes.terms import (
     Size,
     Term,
 )
-from moefuse.passes.views import size_in
 
 
 class Per(Enum):

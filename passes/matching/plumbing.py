@@ -9,7 +9,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from moefuse.passes.arithmetic import constant_in, number
-from moefuse.passes.gemms import Dispatch, ExpertGemm
+from moefuse.passes.matching.gemms import Dispatch, ExpertGemm
+from moefuse.passes.matching.positions import elements_of, product, sizes_of
+from moefuse.passes.matching.sums import accumulation
 from moefuse.passes.nodes import (
     CAST,
     Refusal,
@@ -19,8 +21,6 @@ from moefuse.passes.nodes import (
     is_tensor,
     value_of,
 )
-from moefuse.passes.positions import elements_of, product, sizes_of
-from moefuse.passes.sums import accumulation
 from moefuse.passes.terms import ONE, ZERO, Constant, Size
 from moefuse.torch_internals import operator_name
 

@@ -6,14 +6,18 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from moefuse.passes.arithmetic import is_elementwise
-from moefuse.passes.gemms import (
+from moefuse.passes.matching.gemms import (
     Dispatch,
     ExpertGemm,
     dense_gemm,
     is_product,
     sparse_gemm,
 )
-from moefuse.passes.masks import mask_of, masking_ids
+from moefuse.passes.matching.masks import mask_of, masking_ids
+from moefuse.passes.matching.plumbing import distinct_choices, selected_ids
+from moefuse.passes.matching.positions import elements_of, ratio, sizes_of
+from moefuse.passes.matching.sums import accumulation, addends_of, is_sum, reduced_dim, row_write
+from moefuse.passes.matching.views import LOOKUPS, size_in, viewed
 from moefuse.passes.nodes import (
     CAST,
     Refusal,
@@ -26,10 +30,6 @@ from moefuse.passes.nodes import (
     reach,
     value_of,
 )
-from moefuse.passes.plumbing import distinct_choices, selected_ids
-from moefuse.passes.positions import elements_of, ratio, sizes_of
-from moefuse.passes.sums import accumulation, addends_of, is_sum, reduced_dim, row_write
-from moefuse.passes.views import LOOKUPS, size_in, viewed
 from moefuse.torch_internals import operator_name
 
 

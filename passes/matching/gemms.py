@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from moefuse.passes.matching.positions import ratio, sizes_of
+from moefuse.passes.matching.views import viewed
 from moefuse.passes.nodes import CAST, argument_of, input_of, swaps_last_two, value_of
-from moefuse.passes.positions import ratio, sizes_of
 from moefuse.passes.terms import Size
-from moefuse.passes.views import viewed
 from moefuse.torch_internals import operator_name
 
 GROUPED_FALLBACK = "transformers::grouped_mm_fallback"

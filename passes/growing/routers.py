@@ -9,9 +9,9 @@ from moefuse.ir.router import MAX_ROW, Input, Output, Router
 from moefuse.ir.spec import COMPUTE_DTYPES
 from moefuse.passes.arithmetic import Along, inputs_of, steps_of
 from moefuse.passes.builder import Builder, aten, erase_unused, hoist, live_users, size_arguments
+from moefuse.passes.growing.rows import Rows, Source, beneath_reshapes, beneath_widening
+from moefuse.passes.growing.scoring import LOGITS, RouterReader
 from moefuse.passes.nodes import Refusal, input_of, label, reach, shape_of, value_of
-from moefuse.passes.rows import Rows, Source, beneath_reshapes, beneath_widening
-from moefuse.passes.scoring import LOGITS, RouterReader
 from moefuse.passes.terms import Term
 from moefuse.runtime.operator import ROUTE
 from moefuse.torch_internals import operator_name

@@ -10,9 +10,9 @@ from torch.fx import Node
 from moefuse.ir.formula import Operand
 from moefuse.passes.arithmetic import ROUNDINGS, formula_of, inputs_of, unrounded
 from moefuse.passes.builder import Builder, aten
-from moefuse.passes.frame import Frame, Per
+from moefuse.passes.matching.frame import Frame, Per
+from moefuse.passes.matching.positions import sizes_of
 from moefuse.passes.nodes import CAST, input_of, value_of
-from moefuse.passes.positions import sizes_of
 from moefuse.passes.terms import ONE, Apply, Constant, Element, Term, apply
 from moefuse.torch_internals import operator_name
 

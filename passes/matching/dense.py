@@ -9,8 +9,24 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from moefuse.passes.arithmetic import is_elementwise
-from moefuse.passes.frame import Frame
-from moefuse.passes.gemms import leading_indices
+from moefuse.passes.matching.frame import Frame
+from moefuse.passes.matching.gemms import leading_indices
+from moefuse.passes.matching.plumbing import one_hot
+from moefuse.passes.matching.positions import (
+    Sizes,
+    flattened,
+    join,
+    product,
+    sizes_of,
+    variables_of,
+    whole,
+)
+from moefuse.passes.matching.reader import IdCase
+from moefuse.passes.matching.regions import Ending, Region
+from moefuse.passes.matching.summand import LayerReader
+from moefuse.passes.matching.sums import addends_of
+from moefuse.passes.matching.views import broadcasts, size_in
+from moefuse.passes.matching.zeros import vanishes
 from moefuse.passes.nodes import (
     CAST,
     Refusal,
@@ -21,23 +37,7 @@ from moefuse.passes.nodes import (
     reach,
     value_of,
 )
-from moefuse.passes.plumbing import one_hot
-from moefuse.passes.positions import (
-    Sizes,
-    flattened,
-    join,
-    product,
-    sizes_of,
-    variables_of,
-    whole,
-)
-from moefuse.passes.reader import IdCase
-from moefuse.passes.regions import Ending, Region
-from moefuse.passes.summand import LayerReader
-from moefuse.passes.sums import addends_of
 from moefuse.passes.terms import EXPERT, ONE, ZERO, Position, Symbol, Term, apply
-from moefuse.passes.views import broadcasts, size_in
-from moefuse.passes.zeros import vanishes
 from moefuse.torch_internals import operator_name
 
 OTHER_CHOICE = Symbol("another of the token's choices")

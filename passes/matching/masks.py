@@ -2,10 +2,10 @@
 
 from torch.fx import Node
 
-from moefuse.passes.gemms import is_product, leading_indices
+from moefuse.passes.matching.gemms import is_product, leading_indices
+from moefuse.passes.matching.plumbing import distinct_choices, earliest_ids, one_hot
+from moefuse.passes.matching.positions import elements_of, sizes_of
 from moefuse.passes.nodes import Refusal, input_of, inputs, reach
-from moefuse.passes.plumbing import distinct_choices, earliest_ids, one_hot
-from moefuse.passes.positions import elements_of, sizes_of
 from moefuse.passes.terms import Size
 from moefuse.torch_internals import operator_name
 

@@ -18,14 +18,14 @@ from moefuse.passes.arithmetic import (
     is_elementwise,
     number,
 )
-from moefuse.passes.nodes import CAST, argument_of, input_of, is_tensor, shape_of, value_of
-from moefuse.passes.rows import (
+from moefuse.passes.growing.rows import (
     Linear,
     RowReader,
     Rows,
     along_last,
     linear_in,
 )
+from moefuse.passes.nodes import CAST, argument_of, input_of, is_tensor, shape_of, value_of
 from moefuse.passes.terms import Constant, Symbol, Term, apply
 from moefuse.torch_internals import operator_name
 

@@ -4,24 +4,15 @@ import functools
 
 from torch.fx import Node
 
-from moefuse.passes.frame import Frame
-from moefuse.passes.gemms import (
+from moefuse.passes.matching.frame import Frame
+from moefuse.passes.matching.gemms import (
     GROUPED_FALLBACK,
     Dispatch,
     ExpertGemm,
     factors_of,
 )
-from moefuse.passes.nodes import (
-    Refusal,
-    first_accepted,
-    input_of,
-    is_tensor,
-    label,
-    reach,
-    value_of,
-)
-from moefuse.passes.plumbing import count_behind, is_sort
-from moefuse.passes.positions import (
+from moefuse.passes.matching.plumbing import count_behind, is_sort
+from moefuse.passes.matching.positions import (
     Uneven,
     bare,
     coordinates,
@@ -34,9 +25,18 @@ from moefuse.passes.positions import (
     span,
     whole,
 )
-from moefuse.passes.reader import IdCase, Reader, mixing
-from moefuse.passes.regions import Ending, Region
-from moefuse.passes.sums import RowWrite, accumulation, reduced_dim
+from moefuse.passes.matching.reader import IdCase, Reader, mixing
+from moefuse.passes.matching.regions import Ending, Region
+from moefuse.passes.matching.sums import RowWrite, accumulation, reduced_dim
+from moefuse.passes.nodes import (
+    Refusal,
+    first_accepted,
+    input_of,
+    is_tensor,
+    label,
+    reach,
+    value_of,
+)
 from moefuse.passes.terms import (
     COLUMN,
     EXPERT,

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from moefuse.passes.gemms import PLAIN_PRODUCTS, factors_of, leading_indices
+from moefuse.passes.matching.gemms import PLAIN_PRODUCTS, factors_of, leading_indices
 from moefuse.passes.nodes import argument_of, input_of, shape_of, value_of
 from moefuse.torch_internals import operator_name
 

@@ -11,9 +11,9 @@ from moefuse.ir.plan import Plan
 from moefuse.ir.spec import COMPUTE_DTYPES, Addend, MoeSpec
 from moefuse.passes.arithmetic import Along, inputs_of, is_elementwise, steps_of, unrounded
 from moefuse.passes.builder import Builder, aten, erase_unused, live_users, size_arguments
+from moefuse.passes.growing.rows import RowReader, Rows, Source
+from moefuse.passes.growing.shared import SharedExpert, match_shared, projection_of_tokens
 from moefuse.passes.nodes import CAST, Refusal, count, input_of, is_reshape, shape_of, value_of
-from moefuse.passes.rows import RowReader, Rows, Source
-from moefuse.passes.shared import SharedExpert, match_shared, projection_of_tokens
 from moefuse.passes.terms import Term
 from moefuse.runtime.operator import MOE, call_parts
 from moefuse.torch_internals import operator_name
