@@ -109,7 +109,7 @@ def test_routers_and_shared_experts_compile_and_fit(arch, tmp_path):
         "two rounds",
         "masked",
     ):
-        given = router_inputs(experts=160, dtype=torch.bfloat16, hidden=5120)
+        given = [each.to("meta") for each in router_inputs(5, 160, torch.bfloat16, 5120)]
         router = moefuse.explain(routed(ROUTERS[name]), *given).fused[0].router
         layouts = meta_layouts(router.operand_shapes(1), torch.bfloat16)
         for tokens in (1, 64, 512, 4096) if name == "masked" else (1,):
@@ -117,6 +117,7 @@ def test_routers_and_shared_experts_compile_and_fit(arch, tmp_path):
                 *router_kernels(router, layouts, router_tactic(router, layouts, gpu, tokens))
             }
     given = test_shared.tensors(1, torch.bfloat16, hidden=512, width=1024)
+    given = {name: tensor.to("meta") for name, tensor in given.items()}
     spec = moefuse.explain(test_shared.layer(test_shared.gated), given).fused[0].plan.spec
     spec = variant(spec, width=256)
     for sharing, tokens in [("fold", 1), ("fold", 16), ("fold", 4096), ("overlap", 1)]:

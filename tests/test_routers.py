@@ -11,9 +11,9 @@ from torch.nn import functional
 import moefuse
 from moefuse.ir.router import Router
 from moefuse.runtime import operator
-from tests import routers
+from tests import families, routers
 from tests.routers import ROUTERS, routed, router_inputs
-from tests.support import DEVICE, assert_close, fused
+from tests.support import DEVICE, assert_close, error, fused, tiny_model
 
 BF16 = torch.bfloat16
 
@@ -221,3 +221,44 @@ def test_a_router_survives_json_and_its_text_never_becomes_code():
     for old, new in [('"largest"', '"eval"'), ('"sizes": [5, 2]', '"sizes": ["print(1)", 2]')]:
         with pytest.raises(ValueError, match=r"malformed|expected a value"):
             Router.from_json(router.to_json().replace(old, new))
+
+
+@pytest.mark.parametrize("renormalises", [False, True])
+def test_a_models_arithmetic_outranks_its_config_and_its_logits_come_back(renormalises, launched):
+    model = tiny_model("qwen3_moe", layers=1)
+    model.model.layers[0].mlp.gate.norm_topk_prob = renormalises
+    model.config.norm_topk_prob = not renormalises
+    call = {"input_ids": torch.randint(64, (1, 5), device=DEVICE), "output_router_logits": True}
+    expected = model.model(**call)
+    backend = "moefuse" if DEVICE == "cuda" else moefuse.fuse  # Inductor is slow on a CPU
+    actual = torch.compile(model.model, backend=backend)(**call)
+    assert_close(actual.last_hidden_state, expected.last_hidden_state)
+    assert_close(actual.router_logits[0], expected.router_logits[0])
+    assert launched.count("moe_route") == 1
+
+
+@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen2_moe"])
+def test_overwritten_and_replaced_weights_take_effect(family, mode, launched):
+    launched.keeps_values = False
+    block, (x,) = families.build(family, tokens=(1, 2))
+    compiled = torch.compile(block, backend="moefuse", mode=mode)
+    seen = [block(x)]
+
+    def check():
+        seen.append(block(x))
+        assert error(seen[-1], seen[-2]) > 1e-3
+        for _ in range(3 if mode else 1):  # past the warm-up and the capture
+            assert_close(compiled(x), seen[-1])
+
+    x.neg_()
+    check()
+    for tensor in (*block.parameters(), *block.buffers()):
+        tensor.normal_(0, 0.3)
+        check()
+    for name, parameter in list(block.named_parameters()):
+        owner, _, attribute = name.rpartition(".")
+        fresh = torch.nn.Parameter(0.3 * torch.randn_like(parameter))
+        setattr(block.get_submodule(owner), attribute, fresh)
+    check()
+    assert launched[:4] == ["moe_logits", "moe_route", "moe_slot_up", "moe_slot_down"]

@@ -18,7 +18,7 @@ from moefuse.torch_internals import is_compiled_in_place
 
 def _stacks_in(block: Module) -> list[torch.Tensor]:
     """Those of a child that has several, and that neither loops nor asks the experts interface."""
-    found = []
+    found: list[torch.Tensor] = []
     for child in block.children():
         stacks = [each for each in child.parameters(recurse=False) if each.dim() == 3]
         if hasattr(child, "is_transposed") or (stacks and has_loop(child)):
