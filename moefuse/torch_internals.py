@@ -170,6 +170,21 @@ def _meta_constants_allowed() -> Iterator[None]:
         fake_tensor_tls.allow_non_fake_inputs_override = before
 
 
+@contextlib.contextmanager
+def _not_compiled_in_place(function: Callable[..., Any]) -> Iterator[None]:
+    """After `Module.compile`, a module's own backend would get its graphs."""
+    owner = getattr(function, "__self__", function)
+    modules = owner.modules() if isinstance(owner, torch.nn.Module) else ()
+    compiled = {each: each._compiled_call_impl for each in modules if is_compiled_in_place(each)}
+    for module in compiled:
+        module._compiled_call_impl = None
+    try:
+        yield
+    finally:
+        for module, call in compiled.items():
+            module._compiled_call_impl = call
+
+
 def observe_graphs(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -194,7 +209,11 @@ def observe_graphs(
 
     limits = {"recompile_limit": 4096, "accumulated_recompile_limit": 4096}
     try:
-        with torch._dynamo.config.patch(limits), _meta_constants_allowed():
+        with (
+            torch._dynamo.config.patch(limits),
+            _meta_constants_allowed(),
+            _not_compiled_in_place(function),
+        ):
             torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
     finally:
         # These entries would count towards the recompile limit of a later, real compile.

@@ -175,3 +175,18 @@ def test_a_model_that_cannot_run_without_weights_has_its_blocks_explained(tmp_pa
     printed = capsys.readouterr().out
     assert "2 fused, 0 skipped" in printed
     assert "Only the MoE blocks were traced" in printed
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_explain_sees_into_a_model_that_is_already_compiled(in_place, launched):
+    block, x = (
+        tiny_model("mixtral", layers=1).model.layers[0].mlp,
+        torch.randn(1, 5, 32, device=DEVICE),
+    )
+    if in_place:
+        block.compile(backend=moefuse.fuse)
+    else:
+        block = torch.compile(block, backend=moefuse.fuse)
+    assert len(moefuse.explain(block, x).fused) == 1
+    block(x)
+    assert launched.layers == 1
