@@ -11,6 +11,7 @@ from moefuse.ir.device import REFERENCE_DEVICES
 from moefuse.ir.options import Options
 from moefuse.passes.planner import make_plan
 from moefuse.runtime import loader, operator
+from tests import families
 from tests.support import DEVICE, Experts, assert_close, error, fused, spec_of, swiglu
 
 BF16 = torch.bfloat16
@@ -219,3 +220,15 @@ def test_overlap_with_a_stream_stalled(schedule, stalled, captured, monkeypatch)
     assert len(streams) == 2
     assert torch.equal(out, expected)
     assert error(out, exact(gated, given | {"x": x})) < 0.01
+
+
+@pytest.mark.parametrize("mode", [None, pytest.param("max-autotune", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", ["deepseek_v3", "laguna"])
+def test_whole_blocks_whose_scales_are_inputs_of_a_dynamic_graph(family, mode, launched):
+    launched.keeps_values = False
+    block, options = families.build(family)[0], {"mode": mode, "sharing": "overlap"}
+    compiled = torch.compile(block, backend="moefuse", dynamic=True, options=options)
+    for length in (1, 3, 3, 3) if mode else (3,):
+        x = torch.randn(1, length, families.HIDDEN, device=DEVICE)
+        assert_close(compiled(x), block(x))
+    assert launched.count("moe_route") == launched.count("moe_shared_out") == launched.layers > 0
