@@ -147,7 +147,11 @@ def default_tactic(
     tactic = _own_tactic(spec, layouts, regime, gpu, tokens, tf32)
     if spec.shared is None:
         return tactic
-    own = {name[7:]: each for name, each in layouts.items() if name.startswith("shared_")}
+    own = {
+        name.removeprefix("shared_"): each
+        for name, each in layouts.items()
+        if name.startswith("shared_")
+    }
     if regime.sharing is Sharing.FOLD:
         return replace(
             tactic, shared=_folded(tactic, *problems(spec.shared, own, gpu), spec, regime)

@@ -126,7 +126,7 @@ def fuse_epilogue(
         if is_ours and shared is None:
             try:
                 shared = match_shared(source, x, spec)
-            except Refusal as refusal:
+            except (Refusal, RecursionError) as refusal:
                 notes.append(f"the shared expert stays with Inductor: {refusal}")
             if shared:
                 names[source] = "shared"
