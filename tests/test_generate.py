@@ -321,7 +321,8 @@ def test_a_parametrised_weight_takes_effect(launched):
 def test_sentinel_ids_follow_the_source(implementation, launched):
     experts, (x, ids, weights) = routed("gpt_oss", implementation)
     ids[0, 1] = ids[2, 0] = EXPERTS
-    experts._is_expert_parallel = True  # without it, newer releases take no such ids
+    if hasattr(experts, "_is_expert_parallel"):  # without it, newer releases take no such ids
+        experts._is_expert_parallel = True
     if implementation == "eager":  # its one_hot refuses them, and its loop means to skip them
         expected = experts(x, ids.clamp(max=EXPERTS - 1), weights * (ids < EXPERTS))
     else:

@@ -106,7 +106,9 @@ def _as_call(
     recording, layout = _activation(module, down)
     rows = x if x.dtype == dtype else x.to(dtype)
     # Expert parallelism marks the slots of other ranks with an id past the last.
-    id_rule = "clamp" if origin.implementation == "batched_mm" else "drop"
+    # batched_mm clamped those, until the release that gave modules this flag.
+    clamps = origin.implementation == "batched_mm" and not hasattr(module, "_is_expert_parallel")
+    id_rule = "clamp" if clamps else "drop"
     return (
         Operands(rows, ids, up, down, weights, None, up_bias, None, down_bias),
         Settings(recording, layout, module.is_transposed, x.dtype, origin.options, id_rule),
