@@ -229,7 +229,7 @@ def outside_any_trace() -> Iterator[None]:
 
 def trace_to_aten(function: Callable[..., Tensor], shapes: Sequence[tuple[int, ...]]) -> Graph:
     """The functional graph of `function` on fp32 tensors of these shapes."""
-    with outside_any_trace():
+    with outside_any_call():
         inputs = [torch.empty(shape, dtype=torch.float32, device="meta") for shape in shapes]
         functional = torch.func.functionalize(lambda *given: function(*map(torch.clone, given)))
         plain = make_fx(functional)(*inputs)

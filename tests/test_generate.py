@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 from transformers.integrations import moe as interface
 
 import moefuse
+from moefuse.ops import planning
 from tests.families import EXPERTS, HIDDEN, WIDTH, build
 from tests.support import DEVICE, assert_close, error, tiny_model
 
@@ -354,6 +355,7 @@ def test_one_traced_graph_serves_every_token_count(exported, launched):
     source, (x,) = build("gpt_oss", implementation="eager")
     block = moefuse.prepare(copy.deepcopy(source))
     if exported:
+        planning._cached_plan.cache_clear()  # planning traces too, which an export must not record
         sizes = ({1: torch.export.Dim.DYNAMIC},)
         block = torch.export.export(block, (x,), dynamic_shapes=sizes).module()
     else:
