@@ -25,12 +25,12 @@ from moefuse.passes.growing.rows import (
     along_last,
     linear_in,
 )
+from moefuse.passes.matching.plumbing import INDEX_DTYPES
 from moefuse.passes.nodes import CAST, argument_of, input_of, is_tensor, shape_of, value_of
 from moefuse.passes.terms import Constant, Symbol, Term, apply
 from moefuse.torch_internals import operator_name
 
 LOGITS = Symbol("the router's projection")
-ID_DTYPES = (torch.int64, torch.int32)
 # Ids are held in fp32, where these keep them exact.
 ID_ARITHMETIC = {f"aten::{name}" for name in ("where", "clamp_min", "clamp_max", "add", "sub")}
 MAX_ID_CONSTANT = 2**16
@@ -56,16 +56,16 @@ class RouterReader(RowReader):
         term: Term | None
         if node.target is operator.getitem and operator_name(input_of(node)) in _SELECTIONS:
             return self._selected(input_of(node), rows, wants_positions=bool(node.args[1]))
-        if name in _RULES and dtype in (*COMPUTE_DTYPES, *ID_DTYPES, torch.bool):
+        if name in _RULES and dtype in (*COMPUTE_DTYPES, *INDEX_DTYPES, torch.bool):
             return _RULES[name](self, node, rows)
         term = super().enter(node, rows)
         return rounded(term, dtype) if isinstance(term, Constant) else term
 
     def computes(self, node: Node) -> bool:
-        if value_of(node).dtype not in ID_DTYPES:
+        if value_of(node).dtype not in INDEX_DTYPES:
             return super().computes(node)
         if operator_name(node) == CAST:
-            return value_of(input_of(node)).dtype in (*ID_DTYPES, torch.bool)
+            return value_of(input_of(node)).dtype in (*INDEX_DTYPES, torch.bool)
         constants = [each for each in (*node.args, *node.kwargs.values()) if not is_tensor(each)]
         small = all(type(each) is int and abs(each) <= MAX_ID_CONSTANT for each in constants)
         return small and is_elementwise(node) and operator_name(node) in ID_ARITHMETIC
@@ -73,7 +73,7 @@ class RouterReader(RowReader):
     def compute(self, node: Node, argument: Callable[[Any], Term]) -> Term:
         dtype = value_of(node).dtype
         if operator_name(node) == CAST:
-            return argument(node.args[0]) if dtype in ID_DTYPES else elementwise(node, argument)
+            return argument(node.args[0]) if dtype in INDEX_DTYPES else elementwise(node, argument)
         if operator_name(node).removeprefix("aten::") in COMPARISONS:
             # Both sides take the common dtype first, even a Python number.
             given = [value_of(each) if isinstance(each, Node) else each for each in node.args]
@@ -148,7 +148,7 @@ class RouterReader(RowReader):
         length = along_last(table, 0)
         if length is None or length > MAX_ROW or len(indices) != 1:
             return None
-        if value_of(indices[0]).dtype not in ID_DTYPES:
+        if value_of(indices[0]).dtype not in INDEX_DTYPES:
             return None
         ids = self.read_whole(indices[0], rows)
         wrapped = apply("where", apply("lt", ids, 0), apply("add", ids, length), ids)
