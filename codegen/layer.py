@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import sympy
 
-from moefuse.codegen.module import EXAMPLE_TOKENS, Entry, Kernel
+from moefuse.codegen.launch import Kernel
+from moefuse.codegen.module import EXAMPLE_TOKENS, Entry
 from moefuse.codegen.printer import call, indent, print_activation, print_epilogue, quoted, tuple_of
 from moefuse.ir.layout import Layout, Layouts, is_read_in_place
 from moefuse.ir.plan import Regime, Stage

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from moefuse.codegen.launch import Kernel
 from moefuse.codegen.library import HEADER, definitions_reached_by
 from moefuse.codegen.printer import call, enclose, indent, quoted, tuple_of
 from moefuse.ir.layout import ALIGNMENT
@@ -22,12 +23,6 @@ TRITON_TYPES = {
     torch.bool: "u1",
 }
 EXAMPLE_TOKENS = 4
-
-
-class Kernel(NamedTuple):
-    name: str
-    source: str
-    on_side_stream: bool = False
 
 
 class Parameter(NamedTuple):

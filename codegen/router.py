@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from moefuse.codegen.module import EXAMPLE_TOKENS, Entry, Kernel
+from moefuse.codegen.launch import Kernel
+from moefuse.codegen.module import EXAMPLE_TOKENS, Entry
 from moefuse.codegen.printer import EXACT_TEMPLATES, call, print_step, quoted
 from moefuse.ir.formula import Step
 from moefuse.ir.layout import Layouts

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 
+from moefuse.codegen.launch import Kernel
 from moefuse.codegen.layer import Body, Layer
-from moefuse.codegen.module import Entry, Kernel
+from moefuse.codegen.module import Entry
 from moefuse.codegen.printer import call
 from moefuse.codegen.tiled import tiled_down, tiled_up
 from moefuse.ir.sizes import power_of_two

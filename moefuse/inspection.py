@@ -12,7 +12,7 @@ from torch.nn import Module
 from moefuse import torch_internals
 from moefuse.backend import split_options
 from moefuse.codegen.assembler import assemble
-from moefuse.codegen.module import Kernel
+from moefuse.codegen.launch import Kernel
 from moefuse.ir.device import Device
 from moefuse.ir.layout import Layouts
 from moefuse.ir.plan import Plan

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from moefuse.codegen.launch import Kernel
 from moefuse.codegen.layer import Layer
-from moefuse.codegen.module import Kernel
 from moefuse.codegen.schedules import generate
 from moefuse.ir.device import Device, describe
 from moefuse.ir.layout import ALIGNMENT, Layout, Layouts

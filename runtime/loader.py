@@ -11,35 +11,56 @@ import triton
 from triton.runtime.cache import get_cache_manager
 
 from moefuse.codegen.assembler import compile_entry, import_file
-from moefuse.codegen.module import Kernel
+from moefuse.codegen.launch import Kernel
+from moefuse.runtime.driver import CudaFunction
 
 
 class LoadedKernel(NamedTuple):
     name: str
-    bind: Callable[..., tuple[tuple[int, ...], tuple[Any, ...]]]
-    entry: Any  # compiled or interpreted; either launches as entry[grid](*arguments)
+    run: Callable[[dict[str, Any], int | None], None]
     on_side_stream: bool
 
     def launch(self, values: dict[str, Any], stream: int | None) -> None:
         """The interpreter has no stream."""
-        grid, arguments = self.bind(**values)
-        if stream is None:
-            # A GPU overflows, and computes on the unused lanes of a tile, without a warning.
-            with numpy.errstate(all="ignore"):
-                self.entry[grid](*arguments)
-        else:
-            self.entry[grid](*arguments, stream=stream)
+        self.run(values, stream)
 
 
 def interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
+def _load_triton(kernel: Kernel, arch: int) -> Callable[[dict[str, Any], int | None], None]:
+    digest = hashlib.sha256(kernel.source.encode()).hexdigest()
+    path = get_cache_manager(digest).put(kernel.source, kernel.file_name, binary=False)
+    module = import_file(Path(path))
+    entry = getattr(module, kernel.name) if interpreting() else compile_entry(module, arch)
+
+    def run(values: dict[str, Any], stream: int | None) -> None:
+        grid, arguments = module.bind(**values)
+        if stream is None:
+            # A GPU overflows, and computes on the unused lanes of a tile, without a warning.
+            with numpy.errstate(all="ignore"):
+                entry[grid](*arguments)
+        else:
+            entry[grid](*arguments, stream=stream)
+
+    return run
+
+
+def _load_cuda(
+    kernel: Kernel, arch: int, device_index: int
+) -> Callable[[dict[str, Any], int | None], None]:
+    function = CudaFunction(kernel, arch, device_index)
+
+    def run(values: dict[str, Any], stream: int | None) -> None:
+        numbers = {n: each if type(each) is int else each.data_ptr() for n, each in values.items()}
+        function(numbers, stream or 0)
+
+    return run
+
+
 @functools.cache
 def load(kernel: Kernel, arch: int, device_index: int | None) -> LoadedKernel:
     """A compiled kernel binds to the GPU of its first launch, so each GPU loads its own."""
-    digest = hashlib.sha256(kernel.source.encode()).hexdigest()
-    path = get_cache_manager(digest).put(kernel.source, f"{kernel.name}.py", binary=False)
-    module = import_file(Path(path))
-    entry = getattr(module, kernel.name) if interpreting() else compile_entry(module, arch)
-    return LoadedKernel(kernel.name, module.bind, entry, kernel.on_side_stream)
+    run = _load_cuda(kernel, arch, device_index or 0) if kernel.cuda else _load_triton(kernel, arch)
+    return LoadedKernel(kernel.name, run, kernel.on_side_stream)

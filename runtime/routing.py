@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse.codegen.module import Kernel
+from moefuse.codegen.launch import Kernel
 from moefuse.codegen.router import generate_router
 from moefuse.ir.device import Device, describe
 from moefuse.ir.layout import Layout, Layouts

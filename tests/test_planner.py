@@ -99,8 +99,9 @@ def test_the_predicted_workspace_is_what_gets_allocated(tokens, options, launche
     assert [size for _, size in allocations] == [plan.workspace_bytes(tokens)]
 
 
-def test_a_plan_of_format_1_still_runs(launched):
-    text = (Path(__file__).parent / "stored" / "plan_format_1.json").read_text()
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_plan_of_an_earlier_format_still_runs(version, launched):
+    text = (Path(__file__).parent / "stored" / f"plan_format_{version}.json").read_text()
     layer = Experts.random(dtype=torch.bfloat16)
     x, ids, weights, gate_up, down = layer.arguments
     out = torch.ops.moefuse.moe(x, ids, gate_up, down, weights, *[None] * 5, text)
@@ -116,7 +117,7 @@ def test_a_plan_survives_json():
 @pytest.mark.parametrize(
     "old, new, message",
     [
-        ('"format": 2', '"format": 99', "format 99"),
+        ('"format": 3', '"format": 99', "format 99"),
         ('"offset": "0"', '"offset": ' + json.dumps("__import__('os').getpid()"), "not a size"),
         ('"result": "v0"', '"result": "print(1)"', "malformed formula"),
         ('"experts": 8', '"experts": "print(1)"', "expected a value of type"),

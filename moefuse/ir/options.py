@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moefuse.ir.device import REFERENCE_DEVICES
-from moefuse.ir.strategy import Finalize, Schedule, Sharing
+from moefuse.ir.strategy import Finalize, Schedule, Sharing, Target
 
 
 def check_choice(argument: str, value: object, choices: Collection[Any]) -> None:
@@ -21,12 +21,17 @@ class Options:
     finalize: str | None = None  # use this finalize mode at every token count
     arch: str | None = None  # plan for this architecture, whatever holds the tensors
     sharing: str | None = None  # run shared experts this way at every token count
+    target: str | None = None  # generate the kernels in this language
 
     def __post_init__(self) -> None:
         if not isinstance(self.deterministic, bool):
             raise TypeError(f"deterministic must be True or False, got {self.deterministic!r}")
         choices: dict[str, Any] = dict(
-            schedule=Schedule, finalize=Finalize, arch=REFERENCE_DEVICES, sharing=Sharing
+            schedule=Schedule,
+            finalize=Finalize,
+            arch=REFERENCE_DEVICES,
+            sharing=Sharing,
+            target=Target,
         )
         for name, allowed in choices.items():
             if getattr(self, name) is not None:

@@ -12,8 +12,8 @@ import torch
 
 from moefuse.ir.sizes import parse_size
 
-FORMAT_VERSION = 2
-READABLE_FORMATS = (1, 2)  # format 2 only added fields, each with a default
+FORMAT_VERSION = 3
+READABLE_FORMATS = (1, 2, 3)  # the later formats only added fields, each with a default
 
 Stored = TypeVar("Stored")
 

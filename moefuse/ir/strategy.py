@@ -25,6 +25,13 @@ class Sharing(StrEnum):
     OVERLAP = "overlap"  # in launches of its own, on a side stream
 
 
+class Target(StrEnum):
+    """The language of a layer's kernels."""
+
+    TRITON = "triton"
+    CUDA = "cuda"
+
+
 class Strategy(NamedTuple):
     schedule: Schedule
     finalize: Finalize

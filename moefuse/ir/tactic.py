@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from moefuse.ir.sizes import power_of_two
+from moefuse.ir.strategy import Target
 
 MIN_TILE_ROWS = 16  # the plan sizes the tile table for this height
 MAX_THIN_ROWS = 64
@@ -36,6 +37,7 @@ class Tactic:
     precount: bool = False  # the sort counts in a launch of its own
     tf32: bool = False
     shared: "Tactic | None" = None  # the shared expert's
+    target: Target = Target.TRITON
 
 
 @dataclass(frozen=True)

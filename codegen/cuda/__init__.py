@@ -1,0 +1,1 @@
+"""CUDA C++ for a plan. `kernels/` holds the bodies, and the modules here print what binds them."""

@@ -1,0 +1,36 @@
+"""A generated kernel, and what its launch needs to know."""
+
+from typing import NamedTuple
+
+import sympy
+
+
+class TensorMap(NamedTuple):
+    """A TMA descriptor over 16-bit numbers, innermost dimension first, swizzled by 128 bytes."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements, of all dimensions but the innermost
+    box: tuple[int, ...]
+    offset: int = 0  # in elements
+
+
+class CudaLaunch(NamedTuple):
+    parameters: tuple[str | TensorMap, ...]  # a name is "tokens", or that of a tensor
+    blocks: sympy.Expr  # of the token count
+    threads: int
+    shared_bytes: int = 0  # dynamic
+    cluster: int = 1
+    cooperative: bool = False
+    dependent_launch: bool = False
+
+
+class Kernel(NamedTuple):
+    name: str
+    source: str
+    on_side_stream: bool = False
+    cuda: CudaLaunch | None = None  # a Triton module holds its own launcher
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.name}.{'cu' if self.cuda else 'py'}"
