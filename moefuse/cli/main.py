@@ -42,9 +42,19 @@ def _parser() -> argparse.ArgumentParser:
     subject = bench.add_mutually_exclusive_group()
     subject.add_argument("model", nargs="?", help=model_help)
     subject.add_argument("--shapes", nargs="+", choices=SHAPES, default=DEFAULT_SHAPES)
+    subject.add_argument("--load", type=Path, help="show a file of --json, and time nothing")
     bench.add_argument("--tokens", nargs="+", type=token_count, default=DEFAULT_TOKENS)
     bench.add_argument("--routing", choices=["even", "zipf"], default="even")
     bench.add_argument("--json", type=Path, help="also write every figure to this file")
+    bench.add_argument("--plot", type=Path, help="also draw time over the floor, as .svg or .png")
+    bench.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE[,...]",
+        help="add a column for moefuse with these options; may be repeated",
+    )
+    bench.add_argument("--no-inductor", action="store_true", help="leave out Inductor's columns")
     return parser
 
 
@@ -71,8 +81,7 @@ def _run(arguments: argparse.Namespace) -> None:
     elif arguments.command == "bench":
         from moefuse.cli.bench import bench
 
-        subjects = [arguments.model] if arguments.model else arguments.shapes
-        bench(subjects, sorted(set(arguments.tokens)), arguments.routing, arguments.json)
+        bench(arguments)
     else:
         _inspect(arguments)
 
