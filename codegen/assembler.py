@@ -4,6 +4,7 @@ Run as a script, it leaves PTX and a resource report beside each file. Triton fi
 whether it compiles or interprets, so `assemble` gives that job a process of its own.
 """
 
+import hashlib
 import importlib.util
 import json
 import os
@@ -18,6 +19,30 @@ from types import ModuleType
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.cache import FileCacheManager
+
+
+def _checksum(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+class CheckedCache(FileCacheManager):
+    """Triton's cache, in which a group of files is a miss unless each has its checksum.
+
+    The driver takes a cubin without its length, so it would read past the end of a truncated one.
+    """
+
+    def put_group(self, filename: str, group: dict[str, str]) -> str:
+        checksums = {name: _checksum(path) for name, path in group.items()}
+        return self.put(json.dumps(checksums), f"{filename}.sha256")
+
+    def get_group(self, filename: str) -> dict[str, str] | None:
+        try:
+            checksums = json.loads(Path(self.cache_dir, f"{filename}.sha256").read_bytes())
+            group = {name: os.path.join(self.cache_dir, name) for name in checksums}
+            return group if all(_checksum(group[n]) == checksums[n] for n in group) else None
+        except (OSError, ValueError):
+            return None
 
 
 def import_file(path: Path) -> ModuleType:
@@ -36,7 +61,9 @@ def compile_entry(module: ModuleType, arch: int) -> CompiledKernel:
         if alignment:
             hints[(position,)] = [["tt.divisibility", int(alignment)]]
     source = ASTSource(getattr(module, module.__name__), types, attrs=hints)
-    return triton.compile(source, GPUTarget("cuda", arch, 32), module.OPTIONS)
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.manager_class = CheckedCache
+        return triton.compile(source, GPUTarget("cuda", arch, 32), module.OPTIONS)
 
 
 def resources(kernel: CompiledKernel) -> dict[str, int]:

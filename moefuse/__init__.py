@@ -3,9 +3,10 @@
 from moefuse import backend, ops, torch_internals
 from moefuse.graphs import fuse
 from moefuse.inspection import dump, explain
+from moefuse.ir.plan import Plan
 from moefuse.preparation import compile, prepare
 from moefuse.report import Report
 
-__all__ = ["Report", "compile", "dump", "explain", "fuse", "ops", "prepare"]
+__all__ = ["Plan", "Report", "compile", "dump", "explain", "fuse", "ops", "prepare"]
 
 torch_internals.name_backend("moefuse", backend.backend)

@@ -1,6 +1,5 @@
 """`prepare` and `compile`: change a model so that its experts are fused, compiled or not."""
 
-import dataclasses
 import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -32,7 +31,7 @@ def _prepare(model: Module, keywords: Mapping[str, Any] | None) -> None:
     options = None
     if keywords is not None:
         ours, _ = split_options(keywords.get("options") or {}, keywords.get("mode"))
-        options = dict(dataclasses.asdict(ours).items() - dataclasses.asdict(Options()).items())
+        options = ours.changed()
     refused = {}
     if _uses_transformers(model):
         from moefuse.integrations import blocks, transformers

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from moefuse.ir.device import Device
 from moefuse.ir.options import Options
@@ -31,6 +31,8 @@ def legal_strategies(spec: MoeSpec, options: Options) -> list[Strategy]:
         (Schedule.SLOT, Finalize.OWNED),
         *itertools.product([Schedule.THIN, Schedule.WIDE], tiled),
     ]
+    if options.batch_invariant:
+        strategies = [each for each in strategies if each[1] is Finalize.SEPARATE]
     sharings = [each for each in Sharing if options.sharing in (None, each)]
     return [
         Strategy(schedule, finalize, sharing)
@@ -40,9 +42,24 @@ def legal_strategies(spec: MoeSpec, options: Options) -> list[Strategy]:
     ]
 
 
-def _crossovers(best: Callable[[int], Strategy]) -> Iterator[int]:
+def _pinned(legal: list[Strategy], options: Options) -> dict[int, list[Strategy]]:
+    """The strategies that the option `regimes` leaves, from each token count on."""
+    left = {1: legal}
+    for first, words in options.pinned().items():
+        # Where there is no shared expert, any way to share it will do.
+        left[first] = [s for s in legal if words <= {*s, *(() if s.sharing else Sharing)}]
+        if not left[first]:
+            choices = ", ".join(" ".join(filter(None, strategy)) for strategy in legal)
+            raise ValueError(
+                f"regimes asks for {' '.join(sorted(words))!r} from {first} tokens, but this "
+                f"layer and the other options allow only: {choices}"
+            )
+    return left
+
+
+def _crossovers(best: Callable[[int], Strategy], known: Iterable[int]) -> Iterator[int]:
     """Each token count at which the best strategy differs from the one before."""
-    for low, high in itertools.pairwise(SAMPLED_TOKENS):
+    for low, high in itertools.pairwise(sorted({*SAMPLED_TOKENS, *known})):
         while (current := best(low)) != best(high):
             low += bisect.bisect(range(low, high), False, key=lambda t: best(t) != current)
             yield low
@@ -56,11 +73,14 @@ def make_plan(spec: MoeSpec, device: Device, options: Options, transposed: bool 
         for strategy in legal_strategies(spec, options)
     }
 
+    pinned = _pinned(list(costs), options)
+
     def best(tokens: int) -> Strategy:
-        return min(costs, key=lambda strategy: costs[strategy](tokens))
+        allowed = pinned[max(first for first in pinned if first <= tokens)]
+        return min(allowed, key=lambda strategy: costs[strategy](tokens))
 
     def regime(tokens: int) -> Regime:
         schedule, finalize, sharing = strategy = best(tokens)
         return Regime(tokens, schedule, finalize, *pack(required_buffers(spec, *strategy)), sharing)
 
-    return Plan(spec, device, tuple(map(regime, (1, *_crossovers(best)))), options)
+    return Plan(spec, device, tuple(map(regime, (1, *_crossovers(best, pinned)))), options)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver
-from triton.runtime.cache import get_cache_manager
 
+from moefuse.codegen.assembler import CheckedCache
 from moefuse.codegen.cuda.compiler import checked, compile_cuda, compiler_version
 from moefuse.codegen.launch import Kernel, TensorMap
 from moefuse.ir.sizes import as_function
@@ -19,15 +19,12 @@ REMEMBERED_LAUNCHES = 4096
 def cubin_of(kernel: Kernel, arch: int) -> bytes:
     """It is kept in Triton's cache, beside the source."""
     key = repr((kernel.source, arch, compiler_version()))
-    cache, name = (
-        get_cache_manager(hashlib.sha256(key.encode()).hexdigest()),
-        f"{kernel.name}.cubin",
-    )
-    if path := cache.get_file(name):
-        return Path(path).read_bytes()
+    cache, name = CheckedCache(hashlib.sha256(key.encode()).hexdigest()), f"{kernel.name}.cubin"
+    if group := cache.get_group(name):
+        return Path(group[name]).read_bytes()
     cubin = compile_cuda(kernel.source, kernel.file_name, arch).cubin
     cache.put(kernel.source, kernel.file_name, binary=False)
-    cache.put(cubin, name)
+    cache.put_group(name, {name: cache.put(cubin, name)})
     return cubin
 
 

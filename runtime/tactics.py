@@ -145,6 +145,13 @@ def default_tactic(
     spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device, tokens: int, tf32: bool
 ) -> Tactic:
     tactic = _own_tactic(spec, layouts, regime, gpu, tokens, tf32)
+    return with_shared(tactic, spec, layouts, regime, gpu, tokens)
+
+
+def with_shared(
+    tactic: Tactic, spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device, tokens: int
+) -> Tactic:
+    """The routed experts' tactic, with one for the shared expert that goes with it."""
     if spec.shared is None:
         return tactic
     own = {
@@ -159,7 +166,7 @@ def default_tactic(
     if regime.schedule is not Schedule.SLOT:
         schedule = Schedule.THIN if tokens <= 2 * MAX_THIN_ROWS else Schedule.WIDE
         regime = replace(regime, schedule=schedule, finalize=Finalize.SEPARATE)
-    return replace(tactic, shared=_own_tactic(spec.shared, own, regime, gpu, tokens, tf32))
+    return replace(tactic, shared=_own_tactic(spec.shared, own, regime, gpu, tokens, tactic.tf32))
 
 
 def _own_tactic(

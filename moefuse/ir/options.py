@@ -22,10 +22,13 @@ class Options:
     arch: str | None = None  # plan for this architecture, whatever holds the tensors
     sharing: str | None = None  # run shared experts this way at every token count
     target: str | None = None  # generate the kernels in this language
+    batch_invariant: bool = False  # a token's result has the same bits in any batch
+    regimes: str | None = None  # such as "1 slot, 4 thin, 900 wide separate"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.deterministic, bool):
-            raise TypeError(f"deterministic must be True or False, got {self.deterministic!r}")
+        for name in ("deterministic", "batch_invariant"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}")
         choices: dict[str, Any] = dict(
             schedule=Schedule,
             finalize=Finalize,
@@ -42,6 +45,38 @@ class Options:
                 f"schedule={self.schedule!r} cannot run with finalize={self.finalize!r}: "
                 "slot goes with owned; thin and wide go with scatter or separate"
             )
+        pinned = {word for words in self.pinned().values() for word in words}
+        if self.batch_invariant:
+            self._check_fixed_order(pinned | {self.schedule, self.finalize})
+
+    def _check_fixed_order(self, forced: Collection[str | None]) -> None:
+        if not self.deterministic:
+            raise ValueError("batch_invariant=True cannot go with deterministic=False")
+        for choice in (Schedule.SLOT, Finalize.OWNED, Finalize.SCATTER):
+            if choice in forced:
+                raise ValueError(
+                    f"batch_invariant=True cannot go with '{choice}', which sums in an order of "
+                    "its own: it takes the schedules thin and wide, with finalize='separate'"
+                )
+
+    def pinned(self) -> dict[int, frozenset[str]]:
+        """The choices that `regimes` makes, by the token count from which they hold."""
+        if self.regimes is None:
+            return {}
+        parts = [part.split() for part in str(self.regimes).split(",")]
+        firsts = [int(part[0]) for part in parts if len(part) > 1 and part[0].isdecimal()]
+        if len(firsts) != len(parts) or firsts != sorted(set(firsts)) or firsts[0] != 1:
+            raise ValueError(
+                "regimes must list token counts that rise from 1, each with its choices, as in "
+                f"'1 slot, 4 thin, 900 wide separate'; got {self.regimes!r}"
+            )
+        for word in (word for part in parts for word in part[1:]):
+            check_choice("a choice in regimes", word, [*Schedule, *Finalize, *Sharing])
+        return {int(first): frozenset(words) for first, *words in parts}
+
+    def changed(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        return dict(dataclasses.asdict(self).items() - dataclasses.asdict(Options()).items())
 
     @staticmethod
     def names() -> list[str]:

@@ -2,15 +2,19 @@
 
 import bisect
 import math
+import os
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
+from typing import Any
 
 import sympy
 import torch
 
+from moefuse.ir import files
 from moefuse.ir.device import Device
 from moefuse.ir.options import Options
-from moefuse.ir.serial import from_json, to_json
+from moefuse.ir.serial import FORMAT_VERSION, from_json, to_json
 from moefuse.ir.sizes import T
 from moefuse.ir.spec import MoeSpec
 from moefuse.ir.strategy import Finalize, Schedule, Sharing
@@ -78,3 +82,18 @@ class Plan:
     @staticmethod
     def from_json(text: str) -> "Plan":
         return from_json(Plan, text)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        files.write(Path(path).expanduser(), self.to_json(indent=2), FORMAT_VERSION)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Plan":
+        return from_json(Plan, Path(path).expanduser().read_bytes(), os.fspath(path))
+
+    def as_options(self) -> dict[str, Any]:
+        """The options under which a layer runs by these regimes, whatever the planner prefers."""
+        regimes = (
+            " ".join(filter(None, [str(r.first_token), r.schedule, r.finalize, r.sharing]))
+            for r in self.regimes
+        )
+        return self.options.changed() | {"regimes": ", ".join(regimes)}

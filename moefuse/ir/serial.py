@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import sympy
 import torch
 
+from moefuse.ir.files import parse
 from moefuse.ir.sizes import parse_size
 
-FORMAT_VERSION = 3
-READABLE_FORMATS = (1, 2, 3)  # the later formats only added fields, each with a default
+FORMAT_VERSION = 3  # the later formats only added fields, each with a default
 
 Stored = TypeVar("Stored")
 
@@ -47,7 +47,7 @@ def from_data(kind: Any, data: Any) -> Any:
     if kind is torch.dtype:
         data = getattr(torch, data, data)
     if not isinstance(data, kind):
-        raise ValueError(f"expected a value of type {kind} in the plan, got {data!r}")
+        raise ValueError(f"expected a value of type {kind}, got {data!r}")
     return data
 
 
@@ -55,11 +55,16 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps({"format": FORMAT_VERSION, **to_data(value)}, indent=indent)
 
 
-def from_json(kind: type[Stored], text: str) -> Stored:
-    data = json.loads(text)
-    if (version := data.pop("format", None)) not in READABLE_FORMATS:
-        raise ValueError(
-            f"this plan has format {version}, and this moefuse reads up to format "
-            f"{FORMAT_VERSION}: upgrade moefuse, or compile the model again"
-        )
-    return from_data(kind, data)
+def read_fields(kind: type[Stored], data: Any, what: str) -> Stored:
+    """`from_data`, with one kind of error for whatever is wrong with the data."""
+    try:
+        return from_data(kind, data)
+    except KeyError as field:
+        problem = f"it has the unknown field {field}"
+    except (AttributeError, SyntaxError, TypeError, ValueError) as failure:
+        problem = str(failure)
+    raise ValueError(f"{what} does not hold a {kind.__name__.lower()}: {problem}")
+
+
+def from_json(kind: type[Stored], text: str | bytes, what: str = "this plan") -> Stored:
+    return read_fields(kind, parse(text, what, FORMAT_VERSION), what)
