@@ -51,7 +51,7 @@ def power_of_two_within(size: float, most: int) -> int:
     return min(most, 1 << max(0, int(size).bit_length() - 1))
 
 
-def _slot_tiles(up: Problem, down: Problem, top_k: int, gpu: Device) -> tuple[Tile, Tile]:
+def slot_tiles(up: Problem, down: Problem, top_k: int, gpu: Device) -> tuple[Tile, Tile]:
     """Many small programs for the up projection. One of the down's takes all of a token's slots."""
     lanes = power_of_two(top_k)
     first = Tile(2 // up.inputs, 1024, warps=4, stages=8)
@@ -62,10 +62,10 @@ def _slot_tiles(up: Problem, down: Problem, top_k: int, gpu: Device) -> tuple[Ti
         first = Tile(16, 128, warps=4, stages=4)
     if down.transposed:
         second = Tile(16, max(2, 512 // lanes), warps=4, stages=4)
-    return _deepest_needed(first, up), _deepest_needed(second, down)
+    return deepest_needed(first, up), deepest_needed(second, down)
 
 
-def _deepest_needed(tile: Tile, problem: Problem) -> Tile:
+def deepest_needed(tile: Tile, problem: Problem) -> Tile:
     """Where the problem is shallower than the tile, the tile grows as much wider."""
     depth = min(tile.depth, power_of_two(problem.depth))
     columns = min(tile.columns * tile.depth // depth, power_of_two(problem.columns))
@@ -127,7 +127,7 @@ def _folded(tactic: Tactic, up: Problem, down: Problem, spec: MoeSpec, regime: R
     if regime.schedule is Schedule.SLOT:
         # The program that owns some columns takes them for every expert.
         depth = min(tactic.down.depth * power_of_two(spec.top_k), power_of_two(down.depth))
-        first = _deepest_needed(Tile(2 // up.inputs, 1024, stages=8), up)
+        first = deepest_needed(Tile(2 // up.inputs, 1024, stages=8), up)
         same_kind = up.inputs == spec.pairing.projections
         return replace(
             tactic, up=tactic.up if same_kind else first, down=replace(tactic.down, depth=depth)
@@ -175,7 +175,7 @@ def _own_tactic(
     up, down = problems(spec, layouts, gpu)
     slots, dependent = tokens * spec.top_k, gpu.has_dependent_launch
     if regime.schedule is Schedule.SLOT:
-        return Tactic(*_slot_tiles(up, down, spec.top_k, gpu), dependent_launch=dependent)
+        return Tactic(*slot_tiles(up, down, spec.top_k, gpu), dependent_launch=dependent)
     if regime.schedule is Schedule.THIN:
         rows, first, second = _thin_tiles(up, down, slots / spec.experts)
     else:
