@@ -1,6 +1,7 @@
 """The kernels of a router: its projection, then its lifted steps."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 
@@ -12,13 +13,20 @@ from moefuse.ir.layout import Layouts
 from moefuse.ir.router import ROW_OPERATORS, Router
 from moefuse.ir.tactic import RouterTactic
 
-
-def generate_router(router: Router, layouts: Layouts, tactic: RouterTactic) -> list[Kernel]:
-    projection = [_logits(router, layouts, tactic)] if router.experts else []
-    return [*projection, _route(router, layouts, tactic)]
+Names = Mapping[str, str]
 
 
-def _examples(router: Router, layouts: Layouts, tactic: RouterTactic) -> dict[str, str]:
+def generate_router(
+    router: Router, layouts: Layouts, tactic: RouterTactic, names: Names | None = None
+) -> list[Kernel]:
+    """`names` says what the call names the router's tensors, where it is not the router's own."""
+    projection = [_logits(router, layouts, tactic, names or {})] if router.experts else []
+    return [*projection, _route(router, layouts, tactic, names or {})]
+
+
+def _examples(
+    router: Router, layouts: Layouts, tactic: RouterTactic, names: Names
+) -> dict[str, str]:
     examples = {
         name: f"torch.rand{shape}.to({layouts[name].dtype})"
         for name, shape in router.operand_shapes(EXAMPLE_TOKENS).items()
@@ -29,10 +37,10 @@ def _examples(router: Router, layouts: Layouts, tactic: RouterTactic) -> dict[st
         weight, shape = layouts["weight"], (router.experts, router.hidden)
         examples["weight"] = f"random_tensor({shape}, {weight.strides}, {weight.dtype})"
         examples["logits"] = f"torch.randn({tactic.splits}, tokens, {router.experts})"
-    return examples
+    return {names.get(name, name): example for name, example in examples.items()}
 
 
-def _logits(router: Router, layouts: Layouts, tactic: RouterTactic) -> Kernel:
+def _logits(router: Router, layouts: Layouts, tactic: RouterTactic, names: Names) -> Kernel:
     entry, tile = Entry("moe_logits", "The router's projection."), tactic.logits
     shape = call(
         "LogitsShape",
@@ -45,10 +53,13 @@ def _logits(router: Router, layouts: Layouts, tactic: RouterTactic) -> Kernel:
         splits=tactic.splits,
         precision=quoted("tf32" if tactic.tf32 else "ieee"),
     )
+    operands = {
+        name: entry.pointer(names.get(name, name), layouts[name].dtype, layouts[name].aligned)
+        for name in ("x", "weight")
+    }
     body = call(
         "project_logits",
-        x=entry.pointer("x", layouts["x"].dtype),
-        weight=entry.pointer("weight", layouts["weight"].dtype, layouts["weight"].aligned),
+        **operands,
         logits=entry.pointer("logits", torch.float32),
         tokens=entry.integer("tokens", "tokens"),
         shape=shape,
@@ -61,7 +72,7 @@ def _logits(router: Router, layouts: Layouts, tactic: RouterTactic) -> Kernel:
         warps=tile.warps,
         stages=tile.stages,
         dependent_launch=tactic.dependent_launch,
-        examples=_examples(router, layouts, tactic),
+        examples=_examples(router, layouts, tactic, names),
         result="logits",
     )
 
@@ -75,7 +86,7 @@ def _print_step(step: Step, router: Router, shape: str) -> str:
     return print_step(step, shape, {step.operator: f"row_{step.operator}({arguments})"})
 
 
-def _route(router: Router, layouts: Layouts, tactic: RouterTactic) -> Kernel:
+def _route(router: Router, layouts: Layouts, tactic: RouterTactic, names: Names) -> Kernel:
     entry = Entry("moe_route", "The router's scoring and selection, lifted from the graph.")
     tokens, block = entry.integer("tokens", "tokens"), tactic.tokens
     lines = [
@@ -87,18 +98,20 @@ def _route(router: Router, layouts: Layouts, tactic: RouterTactic) -> Kernel:
         sizes = f"{router.experts}, {tactic.splits}"
         lines.append(f"logits = load_logits({logits}, token, {tokens}, {sizes})")
     for index, each in enumerate(router.inputs):
-        name = entry.pointer(f"input{index}", layouts[f"input{index}"].dtype)
+        name = f"input{index}"
+        data = entry.pointer(names.get(name, name), layouts[name].dtype)
         sizes = f"{each.width}, {each.width * each.per_token}"
-        lines.append(f"{name} = load_row({name}, token, token < {tokens}, {sizes})")
+        lines.append(f"{name} = load_row({data}, token, token < {tokens}, {sizes})")
     lines += [_print_step(step, router, "token.shape") for step in router.steps]
     for index, output in enumerate(router.outputs):
-        name, width = entry.pointer(f"output{index}", output.dtype), router.widths[output.value]
-        lines.append(f"store_row({name}, token, token < {tokens}, {output.value}, {width})")
+        name, width = f"output{index}", router.widths[output.value]
+        data = entry.pointer(names.get(name, name), output.dtype)
+        lines.append(f"store_row({data}, token, token < {tokens}, {output.value}, {width})")
     return entry.finish(
         "\n".join(lines),
         grid=f"(tokens - 1) // {block} + 1",
         warps=tactic.warps,
         dependent_launch=tactic.dependent_launch,
-        examples=_examples(router, layouts, tactic),
-        result=f"output{len(router.outputs) - 1}",
+        examples=_examples(router, layouts, tactic, names),
+        result=data,
     )

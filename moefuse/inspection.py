@@ -23,7 +23,7 @@ from moefuse.passes.nodes import value_of
 from moefuse.report import Report, plan_text, router_text
 from moefuse.runtime.executor import choose_kernels
 from moefuse.runtime.operands import layouts_of
-from moefuse.runtime.operator import GRADIENTS_NEEDED, call_parts, router_parts
+from moefuse.runtime.operator import GRADIENTS_NEEDED, call_parts, routed_parts, router_parts
 from moefuse.runtime.routing import router_kernels, router_tactic
 
 
@@ -91,8 +91,12 @@ def _write_kernels(kernels: Sequence[Kernel], folder: Path) -> list[Path]:
 def _write_plan(plan: Plan, call: Node, folder: Path) -> list[Path]:
     _write(folder / "plan.json", plan.to_json(indent=2))
     _write(folder / "plan.txt", plan_text(plan))
-    operands, _, extras = call_parts(call.args)
-    (layouts, traced), paths = _layouts(operands.present() | extras), []
+    if plan.wiring:
+        operands = routed_parts(*call.args)  # type: ignore[arg-type]
+    else:
+        given, _, extras = call_parts(call.args)
+        operands = given.present() | extras
+    (layouts, traced), paths = _layouts(operands), []
     for regime in plan.regimes:
         tokens = traced if traced and plan.regime(traced) is regime else regime.first_token
         kernels = choose_kernels(plan, layouts, plan.device, tokens)
@@ -100,9 +104,12 @@ def _write_plan(plan: Plan, call: Node, folder: Path) -> list[Path]:
     return paths
 
 
-def _write_router(router: Router, call: Node, gpu: Device, folder: Path) -> list[Path]:
+def _write_router(router: Router, call: Node | None, gpu: Device, folder: Path) -> list[Path]:
+    """With no call of its own, its kernels are among those of its layer's plan."""
     _write(folder / "router.json", router.to_json(indent=2))
     _write(folder / "router.txt", router_text(router))
+    if call is None:
+        return []
     layouts, tokens = _layouts(router_parts(*call.args))  # type: ignore[arg-type]
     kernels = router_kernels(router, layouts, router_tactic(router, layouts, gpu, tokens or 1))
     return _write_kernels(kernels, folder / f"tokens_{tokens or 1}")
@@ -139,7 +146,7 @@ def dump(
         kernels[plan.device.arch] += _write_plan(plan, call, root / f"plan_{number}")
     for number, router in enumerate(report.routers):
         finding = next(finding for finding in report.fused if finding.router == router)
-        assert finding.plan and finding.router_node
+        assert finding.plan
         gpu, folder = finding.plan.device, root / f"router_{number}"
         kernels[gpu.arch] += _write_router(router, finding.router_node, gpu, folder)
     for arch, paths in kernels.items():

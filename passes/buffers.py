@@ -9,7 +9,8 @@ from moefuse.ir.plan import Buffer, Stage
 from moefuse.ir.sizes import T
 from moefuse.ir.spec import MoeSpec
 from moefuse.ir.strategy import Finalize, Schedule, Sharing
-from moefuse.ir.tactic import MIN_TILE_ROWS, SORT_PROGRAMS, sort_bins
+from moefuse.ir.tactic import MAX_SPLITS, MIN_TILE_ROWS, SORT_PROGRAMS, sort_bins
+from moefuse.ir.wiring import Wiring
 
 BUFFER_ALIGNMENT = 512  # that of torch's CUDA allocator
 
@@ -51,6 +52,21 @@ def required_buffers(
         # It is zeroed ahead of the first kernel, so that the launches form one chain.
         shape = [T, spec.out_features]
         buffers.append(buffer("sums", torch.float32, shape, Stage.COUNT, Stage.FINISH))
+    return buffers
+
+
+def router_buffers(wiring: Wiring, schedule: Schedule) -> list[Buffer]:
+    """Its partial logits, and those of its outputs that only the layer reads."""
+    buffers = [
+        Buffer(name, dtype, tuple(map(sympy.S, shape)), Stage.COUNT, Stage.FINISH)
+        for name, (shape, dtype) in wiring.outputs(T).items()
+        if name not in wiring.result_names
+    ]
+    if experts := wiring.router.experts:
+        sizes = tuple(map(sympy.S, (MAX_SPLITS, T, experts)))
+        # The stages of the slot schedule may overlap within one kernel.
+        last_read = Stage.FINISH if schedule is Schedule.SLOT else Stage.COUNT
+        buffers.append(Buffer("logits", torch.float32, sizes, Stage.COUNT, last_read))
     return buffers
 
 

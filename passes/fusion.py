@@ -1,6 +1,7 @@
 """The pass: match, plan and replace each layer of experts, and say what became of it."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
@@ -12,13 +13,14 @@ from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 from moefuse.ir.spec import MoeSpec, Operands
 from moefuse.passes.growing.epilogues import fuse_epilogue
+from moefuse.passes.growing.merging import merge_router
 from moefuse.passes.growing.routers import fuse_router
 from moefuse.passes.matching.matcher import Match, match_region
 from moefuse.passes.matching.regions import layers_of, region_of
 from moefuse.passes.matching.rewrite import replace
 from moefuse.passes.nodes import Refusal, input_of, module_path, source_line, value_of
 from moefuse.passes.planner import make_plan
-from moefuse.runtime.operator import MOE, call_parts, read_plan, read_router
+from moefuse.runtime.operator import MOE, ROUTED_MOE, call_parts, read_plan, read_router
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Finding:
     router: Router | None = None
     notes: tuple[str, ...] = ()  # why a router or a shared expert was not fused with the layer
     node: Node | None = field(default=None, repr=False, compare=False)
-    router_node: Node | None = field(default=None, repr=False, compare=False)
+    router_node: Node | None = field(default=None, repr=False, compare=False)  # if it is apart
 
     @property
     def source(self) -> str:
@@ -68,7 +70,7 @@ def _grow(finding: Finding, options: Options) -> Finding:
     if options != plan.options:
         layer.update_arg(len(Operands._fields), plan_for(plan.spec).to_json())
     try:
-        router = fuse_router(layer)
+        router = fuse_router(layer, options)
     except (Refusal, RecursionError) as refusal:
         router = None
         notes.append(f"the router stays with Inductor: {refusal}")
@@ -84,11 +86,30 @@ def _grow(finding: Finding, options: Options) -> Finding:
 
 
 def _plan_of(layer: Node) -> Plan:
-    return read_plan(call_parts(layer.args)[1])
+    text = layer.args[1] if layer.target is ROUTED_MOE else call_parts(layer.args)[1]
+    return read_plan(str(text))
+
+
+def _merge(findings: list[Finding]) -> Iterator[Finding]:
+    """A router that feeds several layers joins the first that can take it."""
+    taken: set[Node] = set()
+    for finding in findings:
+        layer, route = finding.node, finding.router_node
+        if layer and route and route not in taken and (merged := merge_router(layer, route)):
+            taken.add(route)
+            finding = dataclasses.replace(finding, plan=_plan_of(merged), node=merged)
+        yield dataclasses.replace(finding, router_node=None) if route in taken else finding
+
+
+def _already_merged(node: Node) -> Finding:
+    plan = _plan_of(node)
+    assert plan.wiring
+    return Finding(*_origin(node), plan=plan, router=plan.wiring.router, node=node)
 
 
 def fuse_layers(graph: Graph, options: Options) -> list[Finding]:
     """Rewrite a functional ATen graph in place. Direct calls of the operator are listed too."""
+    finished = list(map(_already_merged, graph.find_nodes(op="call_function", target=ROUTED_MOE)))
     findings = [
         Finding(*_origin(node), plan=_plan_of(node), node=node)
         for node in graph.find_nodes(op="call_function", target=MOE)
@@ -103,7 +124,8 @@ def fuse_layers(graph: Graph, options: Options) -> list[Finding]:
             findings.append(Finding(*origin, plan=plan, node=replace(match, plan)))
         except Refusal as refusal:
             findings.append(Finding(*origin, reason=str(refusal)))
-    return [_grow(finding, options) if finding.plan else finding for finding in findings]
+    grown = [_grow(finding, options) if finding.plan else finding for finding in findings]
+    return [*finished, *_merge(grown)]
 
 
 def skip_layers(graph: Graph, reason: str) -> list[Finding]:

@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from moefuse.ir.device import Device
 from moefuse.ir.options import Options
@@ -11,7 +12,8 @@ from moefuse.ir.plan import Plan, Regime
 from moefuse.ir.sizes import as_function
 from moefuse.ir.spec import MoeSpec
 from moefuse.ir.strategy import Finalize, Schedule, Sharing, Strategy
-from moefuse.passes.buffers import pack, required_buffers
+from moefuse.ir.wiring import Wiring
+from moefuse.passes.buffers import pack, required_buffers, router_buffers
 from moefuse.passes.costs import microseconds
 
 # Costs are compared at these token counts, four to an octave, and crossovers bisected between.
@@ -84,3 +86,14 @@ def make_plan(spec: MoeSpec, device: Device, options: Options, transposed: bool 
         return Regime(tokens, schedule, finalize, *pack(required_buffers(spec, *strategy)), sharing)
 
     return Plan(spec, device, tuple(map(regime, (1, *_crossovers(best, pinned)))), options)
+
+
+@functools.cache
+def with_router(plan: Plan, wiring: Wiring) -> Plan:
+    """The same strategies, with room in each workspace for the router."""
+
+    def widened(regime: Regime) -> Regime:
+        buffers, size = pack([*regime.buffers, *router_buffers(wiring, regime.schedule)])
+        return replace(regime, buffers=buffers, workspace_bytes=size)
+
+    return replace(plan, regimes=tuple(map(widened, plan.regimes)), wiring=wiring)

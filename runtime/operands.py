@@ -7,14 +7,22 @@ import torch
 from torch import Tensor
 
 from moefuse.ir.layout import ALIGNMENT, Layout, is_read_in_place
+from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 from moefuse.ir.spec import COMPUTE_DTYPES, MAX_SLOTS, MoeSpec
 
 ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOAT_DTYPES = (*COMPUTE_DTYPES, torch.float64)
+ROUTER_DTYPES = (*COMPUTE_DTYPES, torch.bool)
+
+
+def tf32_allowed(dtype: torch.dtype = torch.float32) -> bool:
+    return dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def allowed_dtypes(spec: MoeSpec, name: str) -> tuple[torch.dtype, ...]:
+    if name.startswith("router_"):
+        return ROUTER_DTYPES
     name = name.removeprefix("shared_")
     if name in ("x", "gate", "up", "down"):
         return (spec.dtype,)
@@ -41,12 +49,12 @@ def _check(
 
 def check_router_operands(router: Router, tensors: dict[str, Tensor]) -> None:
     tokens = len(next(iter(tensors.values())))
-    _check(tensors, router.operand_shapes(tokens), lambda _: (*COMPUTE_DTYPES, torch.bool))
+    _check(tensors, router.operand_shapes(tokens), lambda _: ROUTER_DTYPES)
 
 
-def check_operands(spec: MoeSpec, tensors: dict[str, Tensor]) -> None:
-    x = tensors["x"]
-    _check(tensors, spec.operand_shapes(len(x)), functools.partial(allowed_dtypes, spec))
+def check_operands(plan: Plan, tensors: dict[str, Tensor]) -> None:
+    x, spec = tensors["x"], plan.spec
+    _check(tensors, plan.operand_shapes(len(x)), functools.partial(allowed_dtypes, spec))
     if (slots := len(x) * spec.top_k) > MAX_SLOTS:
         raise ValueError(f"tokens times experts per token must be at most {MAX_SLOTS}, got {slots}")
 

@@ -1,4 +1,4 @@
-"""`torch.ops.moefuse.moe` and `route`, the operators that a layer and its router become.
+"""`torch.ops.moefuse.moe`, `route` and `routed_moe`: a layer, its router, and the two as one.
 
 Each carries its plan as a string, because no pass runs when Inductor finds a graph in its cache.
 """
@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse.ir.definition import moe_definition
+from moefuse.ir.definition import moe_definition, routed_definition
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 from moefuse.ir.spec import Operands
-from moefuse.runtime.executor import Executor, Launcher
+from moefuse.runtime.executor import Executor, Launcher, RouterLauncher
 from moefuse.runtime.loader import interpreting
 from moefuse.runtime.operands import check_operands, check_router_operands
-from moefuse.runtime.routing import RouterLauncher
 from moefuse.torch_internals import break_graph_at
 
 GRADIENTS_NEEDED = (
@@ -37,12 +36,12 @@ def needs_gradients(*tensors: Tensor | None) -> bool:
 
 
 @functools.cache
-def _executor(plan: str) -> Executor[Plan, Tensor]:
+def _executor(plan: str) -> Executor[Plan]:
     return Executor(Plan.from_json(plan), Launcher)
 
 
 @functools.cache
-def _router_executor(router: str) -> Executor[Router, list[Tensor]]:
+def _router_executor(router: str) -> Executor[Router]:
     return Executor(Router.from_json(router), RouterLauncher)
 
 
@@ -66,6 +65,10 @@ def router_parts(operands: Sequence[Any], router: str) -> dict[str, Any]:
     return _named(read_router(router).operand_shapes(0), operands)
 
 
+def routed_parts(operands: Sequence[Any], plan: str) -> dict[str, Any]:
+    return _named(read_plan(plan).operand_shapes(0), operands)
+
+
 def _named(names: Collection[str], values: Sequence[Any]) -> dict[str, Any]:
     if len(names) != len(values):
         raise ValueError(f"this plan takes a list of {list(names)}, got {len(values)} tensors")
@@ -84,8 +87,8 @@ def _run(*arguments: Any) -> Tensor:
     operands, plan, extras = call_parts(arguments)
     tensors, executor = operands.present() | extras, _executor(plan)
     if _runs_kernels(tensors):
-        return executor(tensors)
-    check_operands(executor.program.spec, tensors)
+        return executor(tensors)[0]
+    check_operands(executor.program, tensors)
     return moe_definition(executor.program.spec, operands, extras)
 
 
@@ -96,6 +99,15 @@ def _route(operands: list[Tensor], router: str) -> list[Tensor]:
         return executor(tensors)
     check_router_operands(executor.program, tensors)
     return executor.program(tensors)
+
+
+@torch.compiler.disable
+def _run_routed(operands: list[Tensor], plan: str) -> list[Tensor]:
+    tensors, executor = routed_parts(operands, plan), _executor(plan)
+    if _runs_kernels(tensors):
+        return executor(tensors)
+    check_operands(executor.program, tensors)
+    return routed_definition(executor.program, tensors)
 
 
 def _infer_result(*arguments: Any) -> Tensor:
@@ -110,6 +122,13 @@ def _infer_routing(operands: list[Tensor], router: str) -> list[Tensor]:
     if needs_gradients(*operands):
         break_graph_at(ROUTE, operands[0])
     shapes = read_router(router).output_shapes(operands[0].shape[0])
+    return [operands[0].new_empty(shape, dtype=dtype) for shape, dtype in shapes]
+
+
+def _infer_routed(operands: list[Tensor], plan: str) -> list[Tensor]:
+    if needs_gradients(*operands):
+        break_graph_at(ROUTED_MOE, operands[0])
+    shapes = read_plan(plan).results(operands[0].shape[0]).values()
     return [operands[0].new_empty(shape, dtype=dtype) for shape, dtype in shapes]
 
 
@@ -134,3 +153,6 @@ MOE = _register(
     _infer_result,
 )
 ROUTE = _register("route(Tensor[] operands, str router) -> Tensor[]", _route, _infer_routing)
+ROUTED_MOE = _register(
+    "routed_moe(Tensor[] operands, str plan) -> Tensor[]", _run_routed, _infer_routed
+)

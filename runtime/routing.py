@@ -1,27 +1,19 @@
-"""Running a router on generated kernels."""
+"""A router's default tiles, and its kernels."""
 
 import functools
 import math
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from moefuse.codegen.launch import Kernel
 from moefuse.codegen.router import generate_router
-from moefuse.ir.device import Device, describe
+from moefuse.ir.device import Device
 from moefuse.ir.layout import Layout, Layouts
 from moefuse.ir.router import Router
 from moefuse.ir.sizes import power_of_two
-from moefuse.ir.tactic import RouterTactic, Tile
-from moefuse.runtime.executor import tf32_allowed
-from moefuse.runtime.loader import load
-from moefuse.runtime.operands import check_router_operands, layouts_of
-from moefuse.runtime.streams import launch_all
+from moefuse.ir.tactic import MAX_SPLITS, RouterTactic, Tile
+from moefuse.runtime.operands import tf32_allowed
 from moefuse.runtime.tactics import MIN_DOT, Problem, fit, power_of_two_within
 
 FEW_LOGITS = 512  # up to here each logit gets a program of its own
-MAX_SPLITS = 16
 MANY_TOKENS = 2048  # past this, tiles are large and dependent launches no longer pay
 
 
@@ -70,30 +62,3 @@ def _kernels(
 
 def router_kernels(router: Router, layouts: Layouts, tactic: RouterTactic) -> list[Kernel]:
     return _kernels(router, tuple(layouts.items()), tactic)
-
-
-class RouterLauncher:
-    def __init__(
-        self, router: Router, tensors: dict[str, Tensor], tactic: RouterTactic | None = None
-    ) -> None:
-        check_router_operands(router, tensors)
-        first = next(iter(tensors.values()))
-        self.tokens, self.device = len(first), first.device
-        gpu, layouts = describe(self.device), layouts_of(tensors)
-        tactic = tactic or router_tactic(router, layouts, gpu, max(1, self.tokens))
-        shapes = router.output_shapes(self.tokens)
-        self.outputs = {f"output{index}": each for index, each in enumerate(shapes)}
-        logits = ((tactic.splits, self.tokens, router.experts), torch.float32)
-        self.buffers = self.outputs | ({"logits": logits} if router.experts else {})
-        kernels = router_kernels(router, layouts, tactic) if self.tokens else []
-        self.kernels = [load(kernel, gpu.arch, self.device.index) for kernel in kernels]
-
-    def __call__(self, tensors: dict[str, Tensor]) -> list[Tensor]:
-        values: dict[str, Any] = {
-            name: torch.empty(shape, dtype=dtype, device=self.device)
-            for name, (shape, dtype) in self.buffers.items()
-        }
-        values.update(tensors, tokens=self.tokens)
-        if self.tokens:
-            launch_all(self.kernels, values, self.device)
-        return [values[name] for name in self.outputs]

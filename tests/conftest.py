@@ -6,7 +6,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
-from moefuse.runtime import executor, loader, operator, routing, workspace
+from moefuse.runtime import executor, loader, operator, workspace
 
 
 def pytest_runtest_setup(item):
@@ -38,7 +38,7 @@ class PoisoningTorch:
 
 @pytest.fixture(autouse=True)
 def clean_state(monkeypatch):
-    for module in (executor, routing, workspace):
+    for module in (executor, workspace):
         monkeypatch.setattr(module, "torch", PoisoningTorch())
     torch.manual_seed(0)
     torch.compiler.reset()

@@ -83,8 +83,9 @@ def test_a_dump_holds_graphs_plans_and_machine_code(dumped):
     before, after = ((dumped / "graph_0" / f"{n}.txt").read_text() for n in ("before", "after"))
     assert "aten.topk" in before
     assert "aten.topk" not in after
-    assert [after.count(f"torch.ops.moefuse.{name}") for name in ("route", "moe")] == [1, 1]
-    assert len(list(dumped.glob("router_0/*/*.ptx"))) == 2
+    assert after.count("torch.ops.moefuse.") == after.count("torch.ops.moefuse.routed_moe") == 1
+    assert (dumped / "router_0" / "router.json").exists()
+    assert len(list(dumped.glob("plan_0/*_wide/moe_route.ptx"))) == 1
     assert [path.name for path in dumped.glob("plan_*")] == ["plan_0"]
     assert Plan.from_json((dumped / "plan_0" / "plan.json").read_text()).spec.experts == 128
     (wide,) = dumped.glob("plan_0/*_wide/moe_wide_up.ptx")

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 import moefuse
 from moefuse.ir.router import Router
-from moefuse.runtime import operator
+from moefuse.runtime import loader, operator
 from tests import families, routers
 from tests.routers import ROUTERS, routed, router_inputs
 from tests.support import DEVICE, assert_close, error, fused, tiny_model
@@ -50,10 +51,14 @@ def test_ids_weights_and_logits_are_those_of_the_source(name, dtype, launched, m
 
 def ids_alone(module, given):
     """Without the time that interpreting the experts would take."""
-    for node in module.graph.find_nodes(op="call_function", target=operator.MOE):
-        node.target, node.args = torch.clone, node.args[:1]
-    module.recompile()
-    return module(*given)[1]
+    launch = loader.LoadedKernel.launch
+
+    def routing_only(kernel, *arguments):
+        if kernel.name in ("moe_logits", "moe_route") or DEVICE == "cuda":
+            launch(kernel, *arguments)
+
+    with mock.patch.object(loader.LoadedKernel, "launch", routing_only):
+        return module(*given)[1]
 
 
 @pytest.mark.parametrize(
@@ -176,6 +181,57 @@ def test_masks_going_in_and_coming_out(launched):
     assert launched.count("moe_route") == 1
 
 
+def operators_of(module):
+    return [node.target for node in module.graph.nodes if "moefuse" in str(node.target)]
+
+
+def test_router_and_experts_are_one_operator_that_keeps_ids_and_weights_to_itself(launched):
+    def function(*given):
+        return routed(routers.renormalised)(*given)[0]
+
+    given = router_inputs()
+    module = fused_router(function, given)
+    assert operators_of(module) == [operator.ROUTED_MOE]
+    plan = module.meta["moefuse"].fused[0].plan
+    assert list(plan.operand_shapes(5)) == ["x", "up", "down", "router_weight"]
+    assert list(plan.results(5)) == ["out"]
+    assert_close(module(*given), function(*given))
+    assert launched[:2] == ["moe_logits", "moe_route"]
+    exported = torch.export.export(module, tuple(given))
+    assert moefuse.fuse(exported).meta["moefuse"].plans == [plan]
+    assert_close(exported.module()(*given), function(*given))
+
+
+def scaled_by_its_weights(x, ids, weights, *stacks):
+    return moefuse.ops.moe(x * weights.cumsum(0)[:, :1], ids, weights, *stacks)
+
+
+def twice(x, ids, weights, *stacks):
+    return moefuse.ops.moe(moefuse.ops.moe(x, ids, weights, *stacks), ids, weights, *stacks)
+
+
+def on_other_rows(x, ids, weights, *stacks):
+    return moefuse.ops.moe(x.flip(0), ids, x[:, :3].flip(0), *stacks) + x
+
+
+@pytest.mark.parametrize(
+    "experts, operators",
+    [
+        (scaled_by_its_weights, [operator.ROUTE, operator.MOE]),
+        (twice, [operator.ROUTED_MOE, operator.MOE]),
+        (on_other_rows, [operator.ROUTED_MOE]),
+    ],
+)
+def test_a_router_joins_its_layer_unless_another_operand_waits_for_it(experts, operators):
+    def function(x, matrix, bias, *stacks):
+        return experts(x, *routers.biased_sigmoid(functional.linear(x, matrix), bias), *stacks)
+
+    given = router_inputs(3)
+    module = fused(function, *given)
+    assert operators_of(module) == operators
+    assert_close(module(*given), function(*given))
+
+
 def with_a_capacity(logits, bias):
     ids, weights = routers.softmax_first(logits, bias)
     return ids, weights * (weights.cumsum(0) < 0.5)
@@ -206,13 +262,14 @@ def test_a_router_that_cannot_be_lifted_stays_while_its_experts_fuse(router, bla
 
 def test_no_tokens():
     given = router_inputs()
-    (node,) = fused_router(routed(routers.renormalised), given).graph.find_nodes(
-        op="call_function", target=operator.ROUTE
-    )
-    outputs = operator.ROUTE([torch.empty(0, 32, device=DEVICE), given[1]], node.args[1])
+    (finding,) = moefuse.explain(routed(routers.renormalised), *given).fused
+    router, nothing = finding.router.to_json(), torch.empty(0, 32, device=DEVICE)
+    outputs = operator.ROUTED_MOE([nothing, *given[3:], given[1]], finding.plan.to_json())
+    assert sorted(each.shape for each in outputs) == [(0, 3), (0, 3), (0, 20), (0, 32)]
+    outputs = operator.ROUTE([nothing, given[1]], router)
     assert sorted(each.shape for each in outputs) == [(0, 3), (0, 3), (0, 20)]
     with pytest.raises(ValueError, match=r"weight must have shape \(20, 32\)"):
-        operator.ROUTE([given[0], given[1][:7]], node.args[1])
+        operator.ROUTE([given[0], given[1][:7]], router)
 
 
 def test_a_router_survives_json_and_its_text_never_becomes_code():

@@ -7,6 +7,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from moefuse.ir.plan import Plan
 from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing, Weighing
 
 
@@ -111,3 +112,15 @@ def _sum_over_slots(spec: MoeSpec, operands: Operands[Tensor]) -> Tensor:
     if x.is_cpu:
         return out.index_add_(0, tokens, parts)
     return out.index_put_((tokens,), parts, accumulate=True)  # a GPU's index_add_ has no order
+
+
+def routed_definition(plan: Plan, operands: Mapping[str, Tensor]) -> list[Tensor]:
+    """The results of a plan, with its router's part if it has one."""
+    values = dict(operands)
+    if wiring := plan.wiring:
+        given = {name: values[wiring.names[name]] for name in wiring.router.operand_shapes(0)}
+        values.update(zip(wiring.outputs(0), wiring.router(given), strict=True))
+    layer = Operands(**{name: values[name] for name in Operands._fields if name in values})
+    extras = {name: values[name] for name in plan.spec.extra_operands}
+    values["out"] = moe_definition(plan.spec, layer, extras)
+    return [values[name] for name in plan.results(0)]

@@ -35,4 +35,5 @@ Layouts = Mapping[str, Layout]
 @functools.cache
 def is_read_in_place(operand: str) -> bool:
     """Weights are. The rest is small, so the runtime makes it contiguous and aligned."""
-    return operand.removeprefix("shared_").removesuffix("_bias") in ("gate", "up", "down", "weight")
+    own_name = operand.removeprefix("shared_").removeprefix("router_")
+    return own_name.removesuffix("_bias") in ("gate", "up", "down", "weight")

@@ -18,10 +18,11 @@ from moefuse.ir.serial import FORMAT_VERSION, from_json, to_json
 from moefuse.ir.sizes import T
 from moefuse.ir.spec import MoeSpec
 from moefuse.ir.strategy import Finalize, Schedule, Sharing
+from moefuse.ir.wiring import Wiring
 
 
 class Stage(StrEnum):
-    COUNT = "count"
+    COUNT = "count"  # and the router, ahead of it
     SORT = "sort"
     UP = "up"
     DOWN = "down"
@@ -67,13 +68,31 @@ class Plan:
     device: Device
     regimes: tuple[Regime, ...]
     options: Options = field(default_factory=Options)  # what it was planned under
+    wiring: Wiring | None = None  # the router, if it runs in the same call
+
+    def operand_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        """Of the whole call, in the order that `torch.ops.moefuse.routed_moe` takes them."""
+        shapes = self.spec.operand_shapes(tokens)
+        if self.wiring is None:
+            return shapes
+        made = self.wiring.outputs(tokens)
+        given = {name: shape for name, shape in shapes.items() if name not in made}
+        return given | self.wiring.operand_shapes(tokens)
+
+    def results(self, tokens: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+        """The shape and dtype of `out`, then of what the graph reads of the router."""
+        results = {"out": ((tokens, self.spec.out_features), self.spec.out_dtype)}
+        if self.wiring:
+            made = self.wiring.outputs(tokens)
+            results |= {name: made[name] for name in self.wiring.result_names}
+        return results
 
     def regime(self, tokens: int) -> Regime:
         after = bisect.bisect_right(self.regimes, tokens, key=lambda regime: regime.first_token)
         return self.regimes[max(after - 1, 0)]
 
     def workspace_bytes(self, tokens: int) -> int:
-        """The memory that one call takes besides its result."""
+        """The memory that one call takes besides its results."""
         return int(self.regime(tokens).workspace_bytes.subs(T, tokens)) if tokens else 0
 
     def to_json(self, indent: int | None = None) -> str:

@@ -6,12 +6,13 @@ explicit rounding steps. A row of one number broadcasts in elementwise steps.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from moefuse.ir.formula import OPERATORS, Step, check_steps, run_steps
+from moefuse.ir.options import Options
 from moefuse.ir.serial import from_json, to_json
 from moefuse.ir.spec import MAX_EXPERTS
 
@@ -83,6 +84,7 @@ class Router:
     inputs: tuple[Input, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Output, ...]
+    options: Options = field(default_factory=Options)  # what its layer was planned under
 
     def __post_init__(self) -> None:
         results = [output.value for output in self.outputs]

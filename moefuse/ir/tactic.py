@@ -7,6 +7,7 @@ from moefuse.ir.strategy import Target
 
 MIN_TILE_ROWS = 16  # the plan sizes the tile table for this height
 MAX_THIN_ROWS = 64
+MAX_SPLITS = 16  # the plan sizes the router's logits for this many partial sums
 SORT_PROGRAMS = 128  # at most; each one reads the counts of all the others
 
 

@@ -5,6 +5,7 @@ import operator
 import torch
 from torch.fx import Node
 
+from moefuse.ir.options import Options
 from moefuse.ir.router import MAX_ROW, Input, Output, Router
 from moefuse.ir.spec import COMPUTE_DTYPES
 from moefuse.passes.arithmetic import Along, inputs_of, steps_of
@@ -63,7 +64,7 @@ def _projection_operands(reader: RouterReader) -> list[Node]:
     return [beneath_widening(beneath_reshapes(linear.x)), beneath_widening(linear.weight)]
 
 
-def fuse_router(layer: Node) -> Node | None:
+def fuse_router(layer: Node, options: Options) -> Node | None:
     """Gives the router's new node, or None if the ids are an input of the graph."""
     ids, weights = input_of(layer, 1), layer.args[4]
     origin = _producer(beneath_reshapes(ids))
@@ -97,6 +98,7 @@ def fuse_router(layer: Node) -> Node | None:
         inputs=tuple(Input(*source.rows) for source in sources),
         steps=steps,
         outputs=tuple(map(Output, values, (value_of(result).dtype for result in results))),
+        options=options,
     )
 
     build, operands = Builder(layer), []
