@@ -74,7 +74,7 @@ class CudaFunction:
 
         def attribute(name: str) -> Any:
             attributes.append(driver.CUlaunchAttribute())
-            attributes[-1].id = driver.CUlaunchAttributeID[f"CU_LAUNCH_ATTRIBUTE_{name}"]
+            attributes[-1].id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
             return attributes[-1].value
 
         if shape.dependent_launch:
