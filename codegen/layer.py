@@ -220,6 +220,7 @@ class Layer:
             dependent_launch=dependent,
             examples=self._examples(last.result) | (examples or {}),
             result=last.result,
+            contracts=self.tactic.contracts,
         )
 
     def _examples(self, result: str) -> dict[str, str]:

@@ -62,12 +62,14 @@ class Entry:
         dependent_launch: bool,
         examples: dict[str, str],
         result: str,
+        contracts: bool = True,
     ) -> Kernel:
         """Print the file. `examples` makes each tensor that a kernel of this layer may take."""
         tensors = [name for name, parameter in self.parameters.items() if parameter.type != "i32"]
         types = {name: quoted(parameter.type) for name, parameter in self.parameters.items()}
         arguments = tuple_of([parameter.argument for parameter in self.parameters.values()])
         options = dict(num_warps=warps, num_stages=stages, launch_pdl=dependent_launch)
+        options |= {} if contracts else dict(enable_fp_fusion=False)
         made = dict.fromkeys(["ids", *tensors] if "ids" in examples else tensors)
         main = [
             'torch.set_default_device("cpu" if INTERPRETED else "cuda")',

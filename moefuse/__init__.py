@@ -6,7 +6,20 @@ from moefuse.inspection import dump, explain
 from moefuse.ir.plan import Plan
 from moefuse.preparation import compile, prepare
 from moefuse.report import Report
+from moefuse.runtime.operator import reload_tactics
+from moefuse.tuning import tune
 
-__all__ = ["Plan", "Report", "compile", "dump", "explain", "fuse", "ops", "prepare"]
+__all__ = [
+    "Plan",
+    "Report",
+    "compile",
+    "dump",
+    "explain",
+    "fuse",
+    "ops",
+    "prepare",
+    "reload_tactics",
+    "tune",
+]
 
 torch_internals.name_backend("moefuse", backend.backend)

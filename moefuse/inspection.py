@@ -84,6 +84,14 @@ def _layouts(operands: Mapping[str, Node]) -> tuple[Layouts, int]:
     return layouts, len(next(iter(tensors.values())))
 
 
+def call_layouts(plan: Plan, call: Node) -> tuple[Layouts, int]:
+    """Of a fused layer's operands in the traced call, and its number of tokens."""
+    if plan.wiring:
+        return _layouts(routed_parts(*call.args))  # type: ignore[arg-type]
+    given, _, extras = call_parts(call.args)
+    return _layouts(given.present() | extras)
+
+
 def _write_kernels(kernels: Sequence[Kernel], folder: Path) -> list[Path]:
     return [_write(folder / f"{kernel.name}.py", kernel.source) for kernel in kernels]
 
@@ -91,12 +99,7 @@ def _write_kernels(kernels: Sequence[Kernel], folder: Path) -> list[Path]:
 def _write_plan(plan: Plan, call: Node, folder: Path) -> list[Path]:
     _write(folder / "plan.json", plan.to_json(indent=2))
     _write(folder / "plan.txt", plan_text(plan))
-    if plan.wiring:
-        operands = routed_parts(*call.args)  # type: ignore[arg-type]
-    else:
-        given, _, extras = call_parts(call.args)
-        operands = given.present() | extras
-    (layouts, traced), paths = _layouts(operands), []
+    (layouts, traced), paths = call_layouts(plan, call), []
     for regime in plan.regimes:
         tokens = traced if traced and plan.regime(traced) is regime else regime.first_token
         kernels = choose_kernels(plan, layouts, plan.device, tokens)

@@ -50,6 +50,7 @@ def plan_text(plan: Plan) -> str:
         dtype_name(spec.dtype),
         f"gate: {spec.pairing}",
         *(["biases"] if spec.biases else []),
+        *(["batch-invariant"] if plan.options.batch_invariant else []),
         f"for {plan.device.name}",
     ]
     lines = [", ".join(traits), f"activation: {spec.activation}"]

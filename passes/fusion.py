@@ -20,6 +20,7 @@ from moefuse.passes.matching.regions import layers_of, region_of
 from moefuse.passes.matching.rewrite import replace
 from moefuse.passes.nodes import Refusal, input_of, module_path, source_line, value_of
 from moefuse.passes.planner import make_plan
+from moefuse.passes.promises import broken_promises
 from moefuse.runtime.operator import MOE, ROUTED_MOE, call_parts, read_plan, read_router
 
 
@@ -59,8 +60,9 @@ def _grow(finding: Finding, options: Options) -> Finding:
     """Take in the router ahead of a fused layer, and the epilogue after it."""
     layer, plan, notes = finding.node, finding.plan, list[str]()
     assert layer and plan
-    if plan.options != Options():
-        options = plan.options  # those of a direct call
+    if plan.options != Options():  # a direct call has its own, but keeps the backend's promise
+        invariant = options.batch_invariant or plan.options.batch_invariant
+        options = dataclasses.replace(plan.options, batch_invariant=invariant)
     device = describe(value_of(layer).device, options.arch)
     transposed = not guard_or_false(value_of(input_of(layer, 2)).stride(2) == 1)
 
@@ -75,6 +77,8 @@ def _grow(finding: Finding, options: Options) -> Finding:
         router = None
         notes.append(f"the router stays with Inductor: {refusal}")
     layer = fuse_epilogue(layer, plan.spec, plan_for, notes)
+    if options.batch_invariant:
+        notes += broken_promises(layer, router)
     return dataclasses.replace(
         finding,
         plan=_plan_of(layer),

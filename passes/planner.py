@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from moefuse.ir.device import Device
+from moefuse.ir.invariance import tiles_agree
 from moefuse.ir.options import Options
 from moefuse.ir.plan import Plan, Regime
 from moefuse.ir.sizes import as_function
@@ -70,12 +71,12 @@ def _crossovers(best: Callable[[int], Strategy], known: Iterable[int]) -> Iterat
 @functools.cache
 def make_plan(spec: MoeSpec, device: Device, options: Options, transposed: bool = False) -> Plan:
     """`transposed` says how the weights lie. It affects only speed: a plan suits any layout."""
-    costs = {
-        strategy: as_function(microseconds(spec, device, transposed, strategy))
-        for strategy in legal_strategies(spec, options)
-    }
+    legal = legal_strategies(spec, options)
+    if options.batch_invariant and not tiles_agree(spec, device):
+        legal = [each for each in legal if each.schedule is legal[0].schedule]
+    costs = {each: as_function(microseconds(spec, device, transposed, each)) for each in legal}
 
-    pinned = _pinned(list(costs), options)
+    pinned = _pinned(legal, options)
 
     def best(tokens: int) -> Strategy:
         allowed = pinned[max(first for first in pinned if first <= tokens)]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from moefuse.ir.spec import MoeSpec
 from moefuse.ir.strategy import Finalize
 from moefuse.ir.tactic import RouterTactic, Tactic
 from moefuse.ir.wiring import Wiring
+from moefuse.runtime.case import Case
 from moefuse.runtime.loader import load
 from moefuse.runtime.operands import (
     check_operands,
@@ -29,7 +31,7 @@ from moefuse.runtime.operands import (
 )
 from moefuse.runtime.routing import router_kernels, router_tactic
 from moefuse.runtime.streams import launch_all
-from moefuse.runtime.tactics import default_tactic
+from moefuse.runtime.table import tactic_for
 from moefuse.runtime.workspace import Workspace
 
 REMEMBERED_CALLS = 4096
@@ -53,13 +55,12 @@ def choose_kernels(
     plan: Plan, layouts: Layouts, gpu: Device, tokens: int, tactic: Tactic | None = None
 ) -> list[Kernel]:
     """All the kernels of a call, its router's included. `layouts` are those of its operands."""
-    spec, regime, routed = plan.spec, plan.regime(tokens), None
+    case, routed = Case(plan, layouts, gpu, tokens), None
+    tactic = replace(tactic or tactic_for(case), contracts=not plan.options.batch_invariant)
     if wiring := plan.wiring:
         routed = wiring, router_tactic(wiring.router, wiring.router_layouts(layouts), gpu, tokens)
         layouts = {**layouts, **wiring.output_layouts()}
-    if tactic is None:
-        tactic = default_tactic(spec, layouts, regime, gpu, tokens, tf32_allowed(spec.dtype))
-    return _kernels(spec, tuple(layouts.items()), regime, tactic, routed)
+    return _kernels(plan.spec, tuple(layouts.items()), case.regime, tactic, routed)
 
 
 class Launcher:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy
@@ -12,7 +13,7 @@ from triton.runtime.cache import get_cache_manager
 
 from moefuse.codegen.assembler import compile_entry, import_file
 from moefuse.codegen.launch import Kernel
-from moefuse.runtime.driver import CudaFunction
+from moefuse.runtime.driver import CudaFunction, cubin_of
 
 
 class LoadedKernel(NamedTuple):
@@ -29,10 +30,23 @@ def interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-def _load_triton(kernel: Kernel, arch: int) -> Callable[[dict[str, Any], int | None], None]:
+def _module_of(kernel: Kernel) -> ModuleType:
+    """Its file is written afresh, so a damaged one is never read."""
     digest = hashlib.sha256(kernel.source.encode()).hexdigest()
     path = get_cache_manager(digest).put(kernel.source, kernel.file_name, binary=False)
-    module = import_file(Path(path))
+    return import_file(Path(path))
+
+
+def precompile(kernel: Kernel, arch: int) -> int:
+    """Fill the cache, with no GPU. Gives the bytes of shared memory that a launch asks for."""
+    if kernel.cuda:
+        cubin_of(kernel, arch)
+        return kernel.cuda.shared_bytes
+    return compile_entry(_module_of(kernel), arch).metadata.shared
+
+
+def _load_triton(kernel: Kernel, arch: int) -> Callable[[dict[str, Any], int | None], None]:
+    module = _module_of(kernel)
     entry = getattr(module, kernel.name) if interpreting() else compile_entry(module, arch)
 
     def run(values: dict[str, Any], stream: int | None) -> None:

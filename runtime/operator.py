@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from moefuse.ir.definition import moe_definition, routed_definition
+from moefuse.ir.invariance import token_by_token
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 from moefuse.ir.spec import Operands
@@ -43,6 +44,11 @@ def _executor(plan: str) -> Executor[Plan]:
 @functools.cache
 def _router_executor(router: str) -> Executor[Router]:
     return Executor(Router.from_json(router), RouterLauncher)
+
+
+def reload_tactics() -> None:
+    """Make later calls read the tactic table again. A captured CUDA graph keeps its kernels."""
+    _executor.cache_clear()
 
 
 def read_plan(text: str) -> Plan:
@@ -82,6 +88,14 @@ def _runs_kernels(tensors: dict[str, Tensor]) -> bool:
     return next(iter(tensors.values())).is_cuda or interpreting()
 
 
+def _define(program: Plan | Router, tensors: dict[str, Tensor]) -> list[Tensor]:
+    """Run the PyTorch definition."""
+    run = functools.partial(routed_definition, program) if isinstance(program, Plan) else program
+    if program.options.batch_invariant:
+        return token_by_token(run, tensors, program.operand_shapes)
+    return run(tensors)
+
+
 @torch.compiler.disable  # after a graph break, Dynamo would otherwise trace the launcher
 def _run(*arguments: Any) -> Tensor:
     operands, plan, extras = call_parts(arguments)
@@ -89,6 +103,8 @@ def _run(*arguments: Any) -> Tensor:
     if _runs_kernels(tensors):
         return executor(tensors)[0]
     check_operands(executor.program, tensors)
+    if executor.program.options.batch_invariant:
+        return _define(executor.program, tensors)[0]
     return moe_definition(executor.program.spec, operands, extras)
 
 
@@ -98,7 +114,7 @@ def _route(operands: list[Tensor], router: str) -> list[Tensor]:
     if _runs_kernels(tensors):
         return executor(tensors)
     check_router_operands(executor.program, tensors)
-    return executor.program(tensors)
+    return _define(executor.program, tensors)
 
 
 @torch.compiler.disable
@@ -107,7 +123,7 @@ def _run_routed(operands: list[Tensor], plan: str) -> list[Tensor]:
     if _runs_kernels(tensors):
         return executor(tensors)
     check_operands(executor.program, tensors)
-    return routed_definition(executor.program, tensors)
+    return _define(executor.program, tensors)
 
 
 def _infer_result(*arguments: Any) -> Tensor:

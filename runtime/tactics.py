@@ -106,6 +106,12 @@ def _thin_tiles(up: Problem, down: Problem, rows_per_expert: float) -> tuple[int
     return rows, first, short if down.depth <= 256 else deep
 
 
+def may_persist(down: Problem, regime: Regime) -> bool:
+    """A persistent down projection addresses its input and its output by TMA too."""
+    aligned = all(size * down.itemsize % ALIGNMENT == 0 for size in (down.columns, down.depth))
+    return down.tma and aligned and regime.finalize is Finalize.SEPARATE
+
+
 def _wide_tiles(
     down: Problem, rows_per_expert: float, regime: Regime, gpu: Device
 ) -> tuple[int, Tile, Tile]:
@@ -114,10 +120,8 @@ def _wide_tiles(
         tile = Tile(128, 64, warps=8, stages=3, tma=True)
         return rows, tile, tile
     tile = Tile(256, 64, warps=8, stages=4, tail=32, tma=True)
-    aligned = all(size * down.itemsize % ALIGNMENT == 0 for size in (down.columns, down.depth))
-    may_persist = down.tma and aligned and regime.finalize is Finalize.SEPARATE
     # A persistent kernel overlaps its stores with its next loads, but has no tail form.
-    if may_persist and rows_per_expert > 1.5 * rows:
+    if may_persist(down, regime) and rows_per_expert > 1.5 * rows:
         return rows, tile, replace(tile, tail=0, persistent=gpu.processors)
     return rows, tile, tile
 

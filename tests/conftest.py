@@ -24,6 +24,11 @@ def pytest_runtest_call():
         raise
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_tactics_of_the_user(tmp_path_factory):
+    os.environ["MOEFUSE_TACTICS"] = str(tmp_path_factory.mktemp("tactics"))
+
+
 class PoisoningTorch:
     """Stands in for torch, with an `empty` that holds NaN in every float dtype."""
 
@@ -69,3 +74,18 @@ def launched(monkeypatch):
 
     monkeypatch.setattr(loader.LoadedKernel, "launch", recording)
     return launches
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """The kernels of each kind of call that the runtime prepares from here on."""
+    lists, choose = [], executor.choose_kernels
+
+    def recording(*arguments):
+        lists.append(choose(*arguments))
+        return lists[-1]
+
+    monkeypatch.setattr(executor, "choose_kernels", recording)
+    operator.reload_tactics()
+    yield lists
+    operator.reload_tactics()

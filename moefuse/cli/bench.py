@@ -18,9 +18,10 @@ from torch import Tensor
 
 from moefuse.cli.plot import save_plot
 from moefuse.cli.results import DIRECT, Cell, Results, print_results
-from moefuse.cli.timing import Call, Ceilings, capture, race, without_graph
+from moefuse.cli.timing import Ceilings, without_graph
 from moefuse.cli.workload import Sample, Workload, run_block, run_experts
 from moefuse.ir.options import Options
+from moefuse.timing import Call, capture, race
 
 WEIGHT_COPIES = 4
 DECODE_TOKENS = 8  # up to here, `batched_mm` can win and the host's time matters
@@ -62,7 +63,7 @@ INDUCTOR = [
 ]
 
 
-def _parse_setting(setting: str) -> tuple[tuple[str, Any], ...]:
+def parse_setting(setting: str) -> tuple[tuple[str, Any], ...]:
     options: dict[str, Any] = {}
     for pair in setting.split(","):
         key, equals, text = pair.partition("=")
@@ -82,7 +83,7 @@ def contenders_for(settings: Sequence[str], inductor: bool) -> list[Contender]:
     return [
         *(INDUCTOR if inductor else []),
         Contender("moefuse", "moefuse"),
-        *(Contender(each, "moefuse", options=_parse_setting(each)) for each in settings),
+        *(Contender(each, "moefuse", options=parse_setting(each)) for each in settings),
         Contender(DIRECT, None),
     ]
 

@@ -11,9 +11,9 @@ import transformers
 
 import moefuse
 from moefuse.cli.models import build_model
-from moefuse.cli.timing import capture, race
 from moefuse.report import table_text
 from moefuse.runtime.loader import interpreting
+from moefuse.timing import capture, race
 
 
 def _model(device: str) -> Any:

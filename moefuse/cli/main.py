@@ -13,6 +13,8 @@ from moefuse.cli.shapes import DEFAULT_SHAPES, DEFAULT_TOKENS, SHAPES
 from moefuse.ir.device import REFERENCE_DEVICES
 
 MAX_TOKENS = 2**20
+DTYPES = ["bfloat16", "float16", "float32"]
+BUCKETS = [2**power for power in range(15)]
 
 
 def token_count(text: str) -> int:
@@ -32,9 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (explain, dump):
         command.add_argument("model", help=model_help)
         command.add_argument("--tokens", type=token_count, default=8, help="default: %(default)s")
-        command.add_argument(
-            "--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16"
-        )
+        command.add_argument("--dtype", choices=DTYPES, default="bfloat16")
         command.add_argument("--arch", choices=REFERENCE_DEVICES, help="default: sm_90")
     dump.add_argument("directory", type=Path, help="new or empty")
 
@@ -55,6 +55,22 @@ def _parser() -> argparse.ArgumentParser:
         help="add a column for moefuse with these options; may be repeated",
     )
     bench.add_argument("--no-inductor", action="store_true", help="leave out Inductor's columns")
+
+    tune = commands.add_parser("tune", help="time candidate tactics, and store the winners")
+    subject = tune.add_mutually_exclusive_group(required=True)
+    subject.add_argument("model", nargs="?", help=model_help)
+    subject.add_argument("--shapes", nargs="+", choices=SHAPES)
+    tune.add_argument(
+        "--tokens", nargs="+", type=token_count, default=BUCKETS, help="default: 1 2 4 ... 16384"
+    )
+    tune.add_argument("--dtype", choices=DTYPES, default="bfloat16")
+    tune.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an option that the model will be compiled with; may be repeated",
+    )
     return parser
 
 
@@ -82,6 +98,10 @@ def _run(arguments: argparse.Namespace) -> None:
         from moefuse.cli.bench import bench
 
         bench(arguments)
+    elif arguments.command == "tune":
+        from moefuse.cli.tune import tune
+
+        tune(arguments)
     else:
         _inspect(arguments)
 

@@ -1,57 +1,11 @@
-"""Timing on a GPU."""
+"""What a benchmark times besides its graphs: the host's work, and the card's ceilings."""
 
-import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
-from moefuse.torch_internals import occupy_gpu
-
-Call = Callable[[], object]
-Key = TypeVar("Key")
-
-
-class Captured(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    calls: int
-
-    def microseconds(self) -> float:
-        """For each call, in one replay."""
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        occupy_gpu(cycles=200_000)  # so that the time to launch the graph is not counted
-        start.record()
-        self.graph.replay()
-        end.record()
-        end.synchronize()
-        return 1000 * start.elapsed_time(end) / self.calls
-
-
-def capture(calls: Sequence[Call]) -> Captured:
-    for call in calls[:4]:
-        call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-    graph.replay()
-    return Captured(graph, len(calls))
-
-
-def race(
-    contenders: Mapping[Key, Captured], rounds: int = 9, rest: float = 0.0
-) -> dict[Key, float]:
-    """Median times. Contenders take turns, because the card slows as it heats.
-
-    After each replay the card idles for `rest` times as long as the replay took.
-    """
-    times: dict[Key, list[float]] = {key: [] for key in contenders}
-    for _ in range(rounds):
-        for key, captured in contenders.items():
-            times[key].append(captured.microseconds())
-            time.sleep(rest * times[key][-1] * captured.calls / 1e6)
-    return {key: statistics.median(samples) for key, samples in times.items()}
+from moefuse.timing import Call, capture, race
 
 
 def without_graph(call: Call, repeats: int = 200) -> float:

@@ -3,7 +3,7 @@
 import bisect
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -115,4 +115,5 @@ class Plan:
             " ".join(filter(None, [str(r.first_token), r.schedule, r.finalize, r.sharing]))
             for r in self.regimes
         )
-        return self.options.changed() | {"regimes": ", ".join(regimes)}
+        unforced = replace(self.options, schedule=None, finalize=None, sharing=None)
+        return unforced.changed() | {"regimes": ", ".join(regimes)}

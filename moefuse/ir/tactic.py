@@ -39,6 +39,7 @@ class Tactic:
     tf32: bool = False
     shared: "Tactic | None" = None  # the shared expert's
     target: Target = Target.TRITON
+    contracts: bool = True  # the compiler may round a product and a sum as one, where it likes
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,59 @@
+"""Random operands with a layer's shapes and layouts. The user's own tensors are never used."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from moefuse.ir.layout import Layout, Layouts, is_read_in_place
+from moefuse.ir.plan import Plan
+
+MAX_CALLS = 16
+ROTATED_BYTES = 2**30  # this many bytes of weights take turns, so that L2 holds few of them
+
+
+class Samples:
+    def __init__(self, plan: Plan, layouts: Layouts, device: torch.device) -> None:
+        self.plan, self.layouts, self.device = plan, layouts, device
+        self._generator = torch.Generator(device).manual_seed(0)
+        shapes = {n: each for n, each in plan.operand_shapes(1).items() if is_read_in_place(n)}
+        size = sum(math.prod(shapes[name]) * layouts[name].dtype.itemsize for name in shapes)
+        self._copies = [
+            {name: self._weights(shape, layouts[name]) for name, shape in shapes.items()}
+            for _ in range(min(MAX_CALLS, math.ceil(ROTATED_BYTES / size)))
+        ]
+
+    def _normal(
+        self, shape: tuple[int, ...], dtype: torch.dtype, mean: float, std: float
+    ) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        return tensor.normal_(mean, std, generator=self._generator)
+
+    def _weights(self, shape: tuple[int, ...], layout: Layout) -> Tensor:
+        offset = int(not layout.aligned)
+        last = sum((size - 1) * stride for size, stride in zip(shape, layout.strides, strict=True))
+        memory = self._normal((offset + last + 1,), layout.dtype, 0, shape[-1] ** -0.5)
+        return memory.as_strided(shape, layout.strides, offset)
+
+    def _input(self, name: str, shape: tuple[int, ...], per_token: bool) -> Tensor:
+        dtype, spec = self.layouts[name].dtype, self.plan.spec
+        if name == "ids":
+            scores = self._normal((shape[0], max(spec.experts, spec.top_k)), torch.float32, 0, 1)
+            return (scores.topk(spec.top_k).indices % spec.experts).to(dtype)
+        # A router's bias or scale is nearly level, so that every expert gets its share of tokens.
+        values = self._normal(shape, torch.float32, *((0, 1) if per_token else (1, 0.002)))
+        return values > 0 if dtype is torch.bool else values.to(dtype)
+
+    def calls(self, tokens: int) -> list[dict[str, Tensor]]:
+        """Each has inputs of its own, and so its own routing."""
+        count = MAX_CALLS if tokens <= 8 else 4 if tokens <= 1024 else 2
+        empty = self.plan.operand_shapes(0)
+        return [
+            self._copies[number % len(self._copies)]
+            | {
+                name: self._input(name, shape, per_token=empty[name][0] == 0)
+                for name, shape in self.plan.operand_shapes(tokens).items()
+                if not is_read_in_place(name)
+            }
+            for number in range(count)
+        ]

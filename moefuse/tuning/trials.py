@@ -1,0 +1,98 @@
+"""Checking and timing the tactics of one case."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from triton import OutOfResources
+
+from moefuse.codegen.launch import Kernel
+from moefuse.ir.tactic import Tactic
+from moefuse.runtime.case import Case
+from moefuse.runtime.executor import Launcher, choose_kernels
+from moefuse.timing import Captured, capture, race
+from moefuse.tuning.compiling import Compilers
+
+ROUNDS = 5
+ROUNDINGS = 2  # by how many each row of a candidate's result may differ from the default's
+
+
+def own_default(case: Case) -> Tactic:
+    return replace(case.default, shared=None)
+
+
+def _whole(case: Case, tactic: Tactic) -> Tactic:
+    return case.default if tactic == own_default(case) else case.complete(tactic)
+
+
+def kernels_of(case: Case, tactics: Sequence[Tactic]) -> list[Kernel]:
+    return [kernel for each in tactics for kernel in choose_kernels(*case, _whole(case, each))]
+
+
+def agrees(case: Case, actual: Tensor, expected: Tensor) -> bool:
+    """An activation may give NaN on random inputs, but then both must."""
+    finite = expected.isfinite()
+    if not torch.equal(actual.isfinite(), finite):
+        return False
+    spec = case.plan.spec
+    rounding = max(torch.finfo(dtype).eps for dtype in (spec.dtype, spec.out_dtype))
+    tolerance = max(ROUNDINGS * rounding, 5e-3 if case.tf32 else 1e-5)
+    actual, expected = (each.float().where(finite, 0) for each in (actual, expected))
+    if case.plan.options.batch_invariant:
+        return torch.equal(actual, expected)
+    return bool(((actual - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all())
+
+
+class Stopwatch:
+    """Each launcher is captured once, with all the calls in one CUDA graph."""
+
+    def __init__(self, calls: Sequence[dict[str, Tensor]]) -> None:
+        self._calls, self._pool = calls, torch.cuda.graph_pool_handle()
+        self._graphs: dict[Tactic, Captured] = {}
+
+    def __call__(self, launchers: Mapping[Tactic, Launcher]) -> dict[Tactic, float]:
+        for tactic in launchers.keys() - self._graphs.keys():
+            runs = [functools.partial(launchers[tactic], call) for call in self._calls]
+            self._graphs[tactic] = capture(runs, self._pool)
+        return race({tactic: self._graphs[tactic] for tactic in launchers}, ROUNDS, rest=0.5)
+
+
+class Trials:
+    def __init__(self, case: Case, calls: Sequence[dict[str, Tensor]], compilers: Compilers):
+        self._case, self._calls, self._compilers = case, calls, compilers
+        self._default = Launcher(case.plan, calls[0], case.default)
+        self._expected, self._stopwatch = self._default(calls[0]), Stopwatch(calls)
+        self.admitted = {own_default(case): self._default}
+        self.skipped: dict[Tactic, str] = {}  # with the reason
+
+    def _examine(self, tactic: Tactic) -> None:
+        case, (first, second, *_) = self._case, self._calls
+        if not all(
+            self._compilers.usable[kernel, case.gpu] for kernel in kernels_of(case, [tactic])
+        ):
+            self.skipped[tactic] = "did not compile or fit"
+            return
+        self._default(second)  # so that memory which the candidate fails to write is wrong
+        try:
+            launcher = Launcher(case.plan, first, _whole(case, tactic))
+            result = launcher(first)
+        except (
+            RuntimeError,
+            OutOfResources,
+        ):  # a fault on the GPU is raised again by the next call
+            self.skipped[tactic] = "did not launch"
+            return
+        if agrees(case, result, self._expected):
+            self.admitted[tactic] = launcher
+        else:
+            self.skipped[tactic] = "gave another result"
+
+    def race(self, tactics: Sequence[Tactic]) -> dict[Tactic, float]:
+        known = self.admitted.keys() | self.skipped.keys()
+        new = [tactic for tactic in dict.fromkeys(tactics) if tactic not in known]
+        self._compilers.compile(kernels_of(self._case, new), self._case.gpu)
+        for tactic in new:
+            self._examine(tactic)
+        return self._stopwatch({t: self.admitted[t] for t in tactics if t in self.admitted})
