@@ -20,7 +20,7 @@ from moefuse.passes.matching.regions import layers_of, region_of
 from moefuse.passes.matching.rewrite import replace
 from moefuse.passes.nodes import Refusal, input_of, module_path, source_line, value_of
 from moefuse.passes.planner import make_plan
-from moefuse.passes.promises import broken_promises
+from moefuse.passes.promises import broken_promises, check_earlier_fusions
 from moefuse.runtime.operator import MOE, ROUTED_MOE, call_parts, read_plan, read_router
 
 
@@ -113,6 +113,8 @@ def _already_merged(node: Node) -> Finding:
 
 def fuse_layers(graph: Graph, options: Options) -> list[Finding]:
     """Rewrite a functional ATen graph in place. Direct calls of the operator are listed too."""
+    if options.batch_invariant:
+        check_earlier_fusions(graph)
     finished = list(map(_already_merged, graph.find_nodes(op="call_function", target=ROUTED_MOE)))
     findings = [
         Finding(*_origin(node), plan=_plan_of(node), node=node)

@@ -2,15 +2,25 @@
 
 from collections.abc import Iterator
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from moefuse.passes.builder import live_users
 from moefuse.passes.growing.rows import beneath_reshapes
 from moefuse.passes.nodes import CAST, input_of, is_reshape, source_line
-from moefuse.runtime.operator import router_parts
+from moefuse.runtime.operator import ROUTE, ROUTED_MOE, read_plan, read_router, router_parts
 from moefuse.torch_internals import operator_name
 
 PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm")
+
+
+def check_earlier_fusions(graph: Graph) -> None:
+    """A router that `fuse` has already lifted is not planned again."""
+    for operator, read in ((ROUTE, read_router), (ROUTED_MOE, read_plan)):
+        for node in graph.find_nodes(op="call_function", target=operator):
+            if not read(str(node.args[1])).options.batch_invariant:
+                raise ValueError(
+                    "this graph was fused without batch_invariant=True: give that option to fuse"
+                )
 
 
 def _products_of(node: Node) -> Iterator[Node]:

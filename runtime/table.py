@@ -12,6 +12,7 @@ from moefuse.ir.layout import is_read_in_place
 from moefuse.ir.serial import dtype_name, read_fields, to_data
 from moefuse.ir.sizes import power_of_two
 from moefuse.ir.spec import MoeSpec
+from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import Tactic
 from moefuse.runtime.candidates import families
 from moefuse.runtime.case import Case
@@ -49,6 +50,8 @@ def key_of(case: Case) -> dict[str, Any]:
             if is_read_in_place(name) and not name.startswith("router_")
         },
         "regime": [regime.schedule, regime.finalize, regime.sharing],
+        # The slot schedule may run its router in the same kernel.
+        "routed": regime.schedule is Schedule.SLOT and case.plan.wiring is not None,
         "bucket": power_of_two(case.tokens),
         "tf32": case.tf32,
         "target": options.target,

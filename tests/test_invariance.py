@@ -138,6 +138,12 @@ def test_options_in_conflict(other, message):
         Options(batch_invariant=True, **other)
 
 
+def test_a_graph_that_was_fused_without_the_option_is_an_error():
+    block, x = Block(16, 16, 3, torch.float32), torch.randn(2, 16, device=DEVICE)
+    with pytest.raises(ValueError, match="was fused without batch_invariant=True"):
+        moefuse.fuse(exported(block, x), (x,), batch_invariant=True)
+
+
 @pytest.mark.parametrize(
     "route, part",
     [
