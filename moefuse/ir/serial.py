@@ -1,6 +1,7 @@
 """Frozen dataclasses to JSON data and back, guided by their type annotations."""
 
 import dataclasses
+import functools
 import json
 import typing
 from enum import Enum
@@ -22,6 +23,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@functools.cache
+def _size_text(size: sympy.Expr) -> str:
+    """sympy prints slowly, and each layer of a model has the same sizes."""
+    return str(size)
+
+
 def to_data(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {f.name: to_data(getattr(value, f.name)) for f in dataclasses.fields(value)}
@@ -29,7 +36,7 @@ def to_data(value: Any) -> Any:
         return [to_data(item) for item in value]
     if isinstance(value, torch.dtype):
         return dtype_name(value)
-    return str(value) if isinstance(value, sympy.Expr) else value
+    return _size_text(value) if isinstance(value, sympy.Expr) else value
 
 
 def from_data(kind: Any, data: Any) -> Any:
