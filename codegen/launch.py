@@ -6,17 +6,19 @@ import sympy
 
 
 class TensorMap(NamedTuple):
-    """A TMA descriptor over 16-bit numbers, innermost dimension first, swizzled by 128 bytes."""
+    """A TMA descriptor over 16-bit numbers, innermost dimension first."""
 
     tensor: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements, of all dimensions but the innermost
     box: tuple[int, ...]
     offset: int = 0  # in elements
+    swizzle_bytes: int = 128  # or 0, 32 or 64
+    promotion_bytes: int = 256  # of each fetch into L2
 
 
 class CudaLaunch(NamedTuple):
-    parameters: tuple[str | TensorMap, ...]  # a name is "tokens", or that of a tensor
+    parameters: tuple[str | int | TensorMap, ...]  # a name is "tokens", or that of a tensor
     blocks: sympy.Expr  # of the token count
     threads: int
     shared_bytes: int = 0  # dynamic

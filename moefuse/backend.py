@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from moefuse import torch_internals
 from moefuse.ir.options import Options
 from moefuse.passes.fusion import fuse_layers
-from moefuse.runtime.operator import warn_of_gradients
+from moefuse.runtime.operator import IMPLEMENTATIONS, warn_of_gradients
 
 
 def split_options(
@@ -50,7 +50,9 @@ class Backend:
                 return graph
             return torch_internals.compile_with_inductor(graph, inputs, settings)
         rewrite = functools.partial(fuse_layers, options=ours)
-        return torch_internals.compile_with_inductor(graph, inputs, settings, rewrite, repr(ours))
+        return torch_internals.compile_with_inductor(
+            graph, inputs, settings, rewrite, repr(ours), IMPLEMENTATIONS
+        )
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""

@@ -100,7 +100,8 @@ def _write_plan(plan: Plan, call: Node, folder: Path) -> list[Path]:
     _write(folder / "plan.json", plan.to_json(indent=2))
     _write(folder / "plan.txt", plan_text(plan))
     (layouts, traced), paths = call_layouts(plan, call), []
-    for regime in plan.regimes:
+    traced = plan.at_once(traced)
+    for regime in plan.reachable_regimes:
         tokens = traced if traced and plan.regime(traced) is regime else regime.first_token
         kernels = choose_kernels(plan, layouts, plan.device, tokens)
         paths += _write_kernels(kernels, folder / f"tokens_{tokens}_{regime.schedule}")

@@ -31,8 +31,9 @@ def table_text(header: list[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def _regime_rows(plan: Plan) -> Iterator[list[str]]:
-    ends = [regime.first_token - 1 for regime in plan.regimes[1:]]
-    for regime, last in zip(plan.regimes, [*ends, None], strict=True):
+    regimes = plan.reachable_regimes
+    ends = [regime.first_token - 1 for regime in regimes[1:]]
+    for regime, last in zip(regimes, [*ends, plan.chunk_tokens], strict=True):
         first = regime.first_token
         tokens = f"{first} and up" if last is None else f"{first} to {last}"
         # The exact size has a ceiling for each buffer's alignment, and is long. It is near a line.
@@ -58,6 +59,9 @@ def plan_text(plan: Plan) -> str:
         lines.append(f"shared expert, {spec.shared.width} wide: {spec.shared.activation}")
     if spec.epilogue:
         lines.append(f"epilogue: {spec.epilogue}")
+    if plan.chunk_tokens:
+        limit = plan.options.max_workspace_bytes
+        lines.append(f"chunks of at most {plan.chunk_tokens:,} tokens, to fit {limit:,} bytes")
     choices = ["schedule", "finalize", *(["sharing"] if spec.shared else [])]
     regimes = table_text(["tokens (T)", *choices, "workspace bytes, about"], _regime_rows(plan))
     return "\n".join([*map(_wrapped, lines), "", regimes])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -109,12 +110,34 @@ def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str,
     return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
 
 
+Shortcuts = Mapping[Any, Callable[..., Any]]  # for an operator, a function with its signature
+
+
+def _called_directly(shortcuts: Shortcuts) -> contextlib.AbstractContextManager[Any]:
+    """Make Inductor's Python code import and call these functions, and so skip the dispatcher."""
+    from torch._inductor.codegen import custom_extern_kernel_codegen as registry
+    from torch._inductor.virtualized import V
+
+    def write(function: Callable[..., Any], node: Any, writeline: Callable[[str], None]) -> None:
+        module, name = function.__module__, function.__name__
+        V.graph.wrapper_code.add_import_once(f"from {module} import {name}")
+        arguments = ", ".join([*node.codegen_args(), *node.codegen_kwargs()])
+        writeline(f"{node.get_name()} = {name}({arguments})")
+
+    entries = {
+        f"torch.ops.{operator}": registry.CustomCodegen(python=functools.partial(write, function))
+        for operator, function in shortcuts.items()
+    }
+    return mock.patch.dict(registry.CUSTOM_EXTERN_KERNEL_CODEGEN, entries)
+
+
 def compile_with_inductor(
     graph: GraphModule,
     inputs: Sequence[Any],
     settings: Mapping[str, Any],
     rewrite: Callable[[Graph], object] | None = None,
     cache_key: str = "",
+    shortcuts: Shortcuts | None = None,
 ) -> Any:
     """`rewrite` gets the functional ATen graph, and `cache_key` must cover all that it reads."""
     from torch._inductor.compile_fx import compile_fx
@@ -124,7 +147,8 @@ def compile_with_inductor(
     hook = "joint_custom_pre_pass"
     ours = _InductorPass(rewrite, cache_key, settings.get(hook, getattr(inductor_config, hook)))
     patches = {**settings, hook: ours}
-    return compile_fx(graph, inputs, config_patches=patches, decompositions=decompositions())
+    with _called_directly(shortcuts or {}):
+        return compile_fx(graph, inputs, config_patches=patches, decompositions=decompositions())
 
 
 def reset_cuda_graphs() -> None:
@@ -255,6 +279,39 @@ def current_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def allocator(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """`torch.empty`, on a GPU without the dispatcher. That GPU must be current at each call."""
+    if device.type != "cuda":
+        return functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    strides = torch._prims_common.make_contiguous_strides_for(shape)
+    empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return functools.partial(empty, shape, strides, dtype)
+
+
+def would_reach_its_kernel(tensors: Sequence[Tensor]) -> bool:
+    """Whether the dispatcher would pass a call on as it is, with nothing to trace or record it."""
+    watched = (
+        torch.overrides.has_torch_function(tensors)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+    plain = (Tensor, torch.nn.Parameter)
+    return not watched and all(type(t) in plain and t.is_cuda and not t.is_neg() for t in tensors)
+
+
+def matmul_precision() -> str:
+    """`torch.backends.cuda.matmul.fp32_precision`, at a tenth of the cost."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul")
+
+
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
 
@@ -274,6 +331,11 @@ def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
 def has_global_hooks() -> bool:
     hooks = torch.nn.modules.module
     return bool(hooks._global_forward_pre_hooks or hooks._global_forward_hooks)
+
+
+def runs_only_forward(module: torch.nn.Module) -> bool:
+    is_plain_call = type(module).__call__ is torch.nn.Module.__call__
+    return is_plain_call and not (any(forward_hook_tables(module)) or has_global_hooks())
 
 
 def storage_identity(tensor: Tensor) -> int:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from moefuse.ir.chunks import largest_chunk
 from moefuse.ir.device import Device
 from moefuse.ir.invariance import tiles_agree
 from moefuse.ir.options import Options
@@ -68,6 +69,13 @@ def _crossovers(best: Callable[[int], Strategy], known: Iterable[int]) -> Iterat
             yield low
 
 
+def _within_limit(plan: Plan) -> Plan:
+    if (limit := plan.options.max_workspace_bytes) is None:
+        return plan
+    sizes = [(each.first_token, as_function(each.workspace_bytes)) for each in plan.regimes]
+    return replace(plan, chunk_tokens=largest_chunk(sizes, limit))
+
+
 @functools.cache
 def make_plan(spec: MoeSpec, device: Device, options: Options, transposed: bool = False) -> Plan:
     """`transposed` says how the weights lie. It affects only speed: a plan suits any layout."""
@@ -86,7 +94,8 @@ def make_plan(spec: MoeSpec, device: Device, options: Options, transposed: bool 
         schedule, finalize, sharing = strategy = best(tokens)
         return Regime(tokens, schedule, finalize, *pack(required_buffers(spec, *strategy)), sharing)
 
-    return Plan(spec, device, tuple(map(regime, (1, *_crossovers(best, pinned)))), options)
+    regimes = tuple(map(regime, (1, *_crossovers(best, pinned))))
+    return _within_limit(Plan(spec, device, regimes, options))
 
 
 @functools.cache
@@ -97,4 +106,4 @@ def with_router(plan: Plan, wiring: Wiring) -> Plan:
         buffers, size = pack([*regime.buffers, *router_buffers(wiring, regime.schedule)])
         return replace(regime, buffers=buffers, workspace_bytes=size)
 
-    return replace(plan, regimes=tuple(map(widened, plan.regimes)), wiring=wiring)
+    return _within_limit(replace(plan, regimes=tuple(map(widened, plan.regimes)), wiring=wiring))

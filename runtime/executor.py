@@ -1,9 +1,9 @@
 """Running a plan on generated kernels."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,31 +12,33 @@ from moefuse.codegen.call import generate_routed
 from moefuse.codegen.launch import Kernel
 from moefuse.codegen.layer import Layer
 from moefuse.codegen.schedules import generate
+from moefuse.ir.chunks import largest_chunk, split
 from moefuse.ir.device import Device, describe
 from moefuse.ir.layout import ALIGNMENT, Layout, Layouts
 from moefuse.ir.plan import Plan, Regime
 from moefuse.ir.router import Router
 from moefuse.ir.spec import MoeSpec
 from moefuse.ir.strategy import Finalize
-from moefuse.ir.tactic import RouterTactic, Tactic
+from moefuse.ir.tactic import MAX_SPLITS, RouterTactic, Tactic
 from moefuse.ir.wiring import Wiring
 from moefuse.runtime.case import Case
-from moefuse.runtime.loader import load
+from moefuse.runtime.launcher import CallLauncher, Work
 from moefuse.runtime.operands import (
+    Operand,
     check_operands,
     check_router_operands,
     layouts_of,
-    make_dense,
-    tf32_allowed,
+    named,
+    needs_copy,
 )
 from moefuse.runtime.routing import router_kernels, router_tactic
-from moefuse.runtime.streams import launch_all
 from moefuse.runtime.table import tactic_for
-from moefuse.runtime.workspace import Workspace
+from moefuse.runtime.workspace import View, Workspace, workspace_of
+from moefuse.torch_internals import matmul_precision
 
 REMEMBERED_CALLS = 4096
 
-Program = TypeVar("Program")
+Program = TypeVar("Program", Plan, Router)
 
 
 @functools.cache
@@ -63,88 +65,86 @@ def choose_kernels(
     return _kernels(plan.spec, tuple(layouts.items()), case.regime, tactic, routed)
 
 
-class Launcher:
-    """Everything about a call that its operands' metadata decides, worked out once."""
-
+class Launcher(CallLauncher):
     def __init__(self, plan: Plan, tensors: dict[str, Tensor], tactic: Tactic | None = None):
-        x = tensors["x"]
         check_operands(plan, tensors)
-        self.tokens, self.device = len(x), x.device
-        self.results = plan.results(self.tokens)
-        regime, layouts = plan.regime(self.tokens), layouts_of(tensors)
+        x, layouts = tensors["x"], layouts_of(tensors)
         gpu = describe(x.device) if x.is_cuda else plan.device
-        self.scatters = regime.finalize is Finalize.SCATTER
-        self.workspace = Workspace(regime, self.tokens)
-        kernels = choose_kernels(plan, layouts, gpu, self.tokens, tactic) if self.tokens else []
-        self.kernels = [load(kernel, gpu.arch, x.device.index) for kernel in kernels]
+
+        def work_for(tokens: int) -> Work:
+            regime = plan.regime(tokens)
+            workspace = workspace_of(regime, tokens)
+            sums = "sums" if "sums" in workspace.views else "out"  # a plain fp32 result is its own
+            zeroed = sums if regime.finalize is Finalize.SCATTER else None
+            return Work(choose_kernels(plan, layouts, gpu, tokens, tactic), workspace, zeroed)
+
+        shapes, chunks = plan.operand_shapes(0), split(len(x), plan.chunk_tokens)
+        super().__init__(tensors, shapes, plan.results(len(x)), chunks, work_for, gpu.arch)
 
     def __call__(self, tensors: dict[str, Tensor]) -> Tensor:
         """The layer's own result."""
-        return self.run(tensors)[0]
-
-    def run(self, tensors: dict[str, Tensor]) -> list[Tensor]:
-        results = {
-            name: torch.empty(shape, dtype=dtype, device=self.device)
-            for name, (shape, dtype) in self.results.items()
-        }
-        if self.tokens:
-            values: dict[str, Any] = self.workspace.allocate(self.device)
-            values.update(tensors, tokens=self.tokens, **results)
-            if self.scatters:
-                values.get("sums", values["out"]).zero_()  # a plain fp32 result accumulates itself
-            launch_all(self.kernels, values, self.device)
-        return list(results.values())
+        return self.run([tensors[name] for name in self.operand_names])[0]
 
 
-class RouterLauncher:
+class RouterLauncher(CallLauncher):
     def __init__(
         self, router: Router, tensors: dict[str, Tensor], tactic: RouterTactic | None = None
     ) -> None:
         check_router_operands(router, tensors)
         first = next(iter(tensors.values()))
-        self.tokens, self.device = len(first), first.device
-        gpu, layouts = describe(self.device), layouts_of(tensors)
-        tactic = tactic or router_tactic(router, layouts, gpu, max(1, self.tokens))
-        shapes = router.output_shapes(self.tokens)
-        self.outputs = {f"output{index}": each for index, each in enumerate(shapes)}
-        logits = ((tactic.splits, self.tokens, router.experts), torch.float32)
-        self.buffers = self.outputs | ({"logits": logits} if router.experts else {})
-        kernels = router_kernels(router, layouts, tactic) if self.tokens else []
-        self.kernels = [load(kernel, gpu.arch, self.device.index) for kernel in kernels]
+        gpu, layouts = describe(first.device), layouts_of(tensors)
 
-    def run(self, tensors: dict[str, Tensor]) -> list[Tensor]:
-        values: dict[str, Any] = {
-            name: torch.empty(shape, dtype=dtype, device=self.device)
-            for name, (shape, dtype) in self.buffers.items()
-        }
-        values.update(tensors, tokens=self.tokens)
-        if self.tokens:
-            launch_all(self.kernels, values, self.device)
-        return [values[name] for name in self.outputs]
+        def logits(splits: int, tokens: int) -> View:
+            return View(torch.float32, (splits, tokens, router.experts))
+
+        def work_for(tokens: int) -> Work:
+            chosen = tactic or router_tactic(router, layouts, gpu, tokens)
+            view = logits(chosen.splits, tokens)
+            kernels = router_kernels(router, layouts, chosen)
+            return Work(kernels, Workspace(view.size, {"logits": view}))
+
+        limit = router.options.max_workspace_bytes
+        most = limit and largest_chunk([(1, lambda tokens: logits(MAX_SPLITS, tokens).size)], limit)
+        shapes, chunks = router.operand_shapes(0), split(len(first), most)
+        results = {f"output{n}": each for n, each in enumerate(router.output_shapes(len(first)))}
+        super().__init__(tensors, shapes, results, chunks, work_for, gpu.arch)
+
+
+Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 class Executor(Generic[Program]):
     """Runs a plan or a router, with one launcher for each kind of call."""
 
     def __init__(
-        self,
-        program: Program,
-        prepare: Callable[[Program, dict[str, Tensor]], Launcher | RouterLauncher],
+        self, program: Program, prepare: Callable[[Program, dict[str, Tensor]], CallLauncher]
     ) -> None:
-        self.program, self._prepare = program, prepare
-        self._launchers: dict[Hashable, Launcher | RouterLauncher] = {}
+        self.program: Program = program
+        self.operand_names = list(program.operand_shapes(0))
+        self._prepare: Callable[[Program, dict[str, Tensor]], CallLauncher] = prepare
+        self._runs: dict[Hashable, Run] = {}
 
-    def __call__(self, tensors: dict[str, Tensor]) -> list[Tensor]:
-        make_dense(tensors)
+    def named(self, operands: Sequence[Operand]) -> dict[str, Operand]:
+        return named(self.operand_names, operands)
+
+    def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
         key = (
-            tf32_allowed(),
-            *[
-                (name, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT)
-                for name, t in tensors.items()
-            ],
+            matmul_precision(),
+            *[(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT) for t in operands],
         )
-        if (launcher := self._launchers.get(key)) is None:
-            if len(self._launchers) >= REMEMBERED_CALLS:
-                self._launchers.clear()
-            launcher = self._launchers[key] = self._prepare(self.program, tensors)
-        return launcher.run(tensors)
+        if (run := self._runs.get(key)) is None:
+            if len(self._runs) >= REMEMBERED_CALLS:
+                self._runs.clear()
+            run = self._runs[key] = self._first_of_its_kind(self.named(operands))
+        return run(operands)
+
+    def _first_of_its_kind(self, tensors: dict[str, Tensor]) -> Run:
+        copied = [needs_copy(*each) for each in tensors.items()]
+        if not any(copied):
+            return self._prepare(self.program, tensors).run
+
+        def run_on_copies(operands: Sequence[Tensor]) -> list[Tensor]:
+            dense = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+            return self.run([dense(t) if c else t for t, c in zip(operands, copied, strict=True)])
+
+        return run_on_copies

@@ -1,7 +1,8 @@
 """Checking a call's tensors against its spec, and describing their layouts."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,14 +11,17 @@ from moefuse.ir.layout import ALIGNMENT, Layout, is_read_in_place
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 from moefuse.ir.spec import COMPUTE_DTYPES, MAX_SLOTS, MoeSpec
+from moefuse.torch_internals import matmul_precision
 
 ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOAT_DTYPES = (*COMPUTE_DTYPES, torch.float64)
 ROUTER_DTYPES = (*COMPUTE_DTYPES, torch.bool)
 
+Operand = TypeVar("Operand")
+
 
 def tf32_allowed(dtype: torch.dtype = torch.float32) -> bool:
-    return dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return dtype is torch.float32 and matmul_precision() == "tf32"
 
 
 def allowed_dtypes(spec: MoeSpec, name: str) -> tuple[torch.dtype, ...]:
@@ -29,14 +33,24 @@ def allowed_dtypes(spec: MoeSpec, name: str) -> tuple[torch.dtype, ...]:
     return {"ids": ID_DTYPES, "scalars": (torch.float32,)}.get(name, FLOAT_DTYPES)
 
 
+def named(names: Collection[str], values: Sequence[Operand]) -> dict[str, Operand]:
+    if len(names) != len(values):
+        raise ValueError(f"this plan takes a list of {list(names)}, got {len(values)} tensors")
+    return dict(zip(names, values, strict=True))
+
+
+def check_names(names: Collection[str], tensors: dict[str, Tensor]) -> None:
+    if tensors.keys() != set(names):
+        raise ValueError(f"this plan takes the operands {sorted(names)}, got {sorted(tensors)}")
+
+
 def _check(
     tensors: dict[str, Tensor],
     shapes: dict[str, tuple[int, ...]],
     allowed: Callable[[str], tuple[torch.dtype, ...]],
 ) -> None:
     """Kernels trust their operands, so nothing is launched on ones that differ from the spec."""
-    if tensors.keys() != shapes.keys():
-        raise ValueError(f"this plan takes the operands {sorted(shapes)}, got {sorted(tensors)}")
+    check_names(shapes, tensors)
     first, device = next((name, tensor.device) for name, tensor in tensors.items())
     for name, tensor in tensors.items():
         if tensor.shape != shapes[name]:
@@ -70,10 +84,7 @@ def layouts_of(
     }
 
 
-def make_dense(tensors: dict[str, Tensor]) -> None:
-    """Copy those per-call operands that are not contiguous and aligned."""
-    for name, tensor in tensors.items():
-        if not is_read_in_place(name) and (
-            tensor.data_ptr() % ALIGNMENT or not tensor.is_contiguous()
-        ):
-            tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+def needs_copy(name: str, tensor: Tensor) -> bool:
+    """Kernels take all operands but the weights to be contiguous and aligned."""
+    is_dense = tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
+    return not (is_dense or is_read_in_place(name))

@@ -5,22 +5,23 @@ Each carries its plan as a string, because no pass runs when Inductor finds a gr
 
 import functools
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moefuse.ir.definition import moe_definition, routed_definition
+from moefuse.ir.definition import routed_definition
 from moefuse.ir.invariance import token_by_token
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 from moefuse.ir.spec import Operands
 from moefuse.runtime.executor import Executor, Launcher, RouterLauncher
 from moefuse.runtime.loader import interpreting
-from moefuse.runtime.operands import check_operands, check_router_operands
-from moefuse.torch_internals import break_graph_at
+from moefuse.runtime.operands import check_names, check_operands, check_router_operands, named
+from moefuse.torch_internals import Shortcuts, break_graph_at, would_reach_its_kernel
 
+_OPERANDS = len(Operands._fields)
 GRADIENTS_NEEDED = (
     "gradients are needed, and moefuse fuses inference only: call the model under "
     "torch.no_grad() or torch.inference_mode()"
@@ -61,69 +62,57 @@ def read_router(text: str) -> Router:
 
 def call_parts(arguments: Sequence[Any]) -> tuple[Operands[Any], str, dict[str, Any]]:
     """The operands of a call of `moe`, its plan, and the operands of its epilogue."""
-    count = len(Operands._fields)
-    plan, *extras = arguments[count:]
+    plan, *extras = arguments[_OPERANDS:]
     names = read_plan(plan).spec.extra_operands
-    return Operands(*arguments[:count]), plan, _named(names, extras[0] or () if extras else ())
+    return Operands(*arguments[:_OPERANDS]), plan, named(names, extras[0] or () if extras else ())
 
 
 def router_parts(operands: Sequence[Any], router: str) -> dict[str, Any]:
-    return _named(read_router(router).operand_shapes(0), operands)
+    return _router_executor(router).named(operands)
 
 
 def routed_parts(operands: Sequence[Any], plan: str) -> dict[str, Any]:
-    return _named(read_plan(plan).operand_shapes(0), operands)
+    return _executor(plan).named(operands)
 
 
-def _named(names: Collection[str], values: Sequence[Any]) -> dict[str, Any]:
-    if len(names) != len(values):
-        raise ValueError(f"this plan takes a list of {list(names)}, got {len(values)} tensors")
-    return dict(zip(names, values, strict=True))
-
-
-def _runs_kernels(tensors: dict[str, Tensor]) -> bool:
-    if needs_gradients(*tensors.values()):
+def _evaluate(executor: Executor[Any], operands: Sequence[Tensor]) -> list[Tensor]:
+    if needs_gradients(*operands):
         warn_of_gradients()
-        return False
-    return next(iter(tensors.values())).is_cuda or interpreting()
+    elif operands and (operands[0].is_cuda or interpreting()):
+        return executor.run(operands)
+    return _define(executor.program, executor.named(operands))
 
 
 def _define(program: Plan | Router, tensors: dict[str, Tensor]) -> list[Tensor]:
     """Run the PyTorch definition."""
-    run = functools.partial(routed_definition, program) if isinstance(program, Plan) else program
+    run: Callable[[Any], list[Tensor]]
+    if isinstance(program, Plan):
+        check_operands(program, tensors)
+        run = functools.partial(routed_definition, program)
+    else:
+        check_router_operands(program, tensors)
+        run = program
     if program.options.batch_invariant:
         return token_by_token(run, tensors, program.operand_shapes)
     return run(tensors)
 
 
-@torch.compiler.disable  # after a graph break, Dynamo would otherwise trace the launcher
-def _run(*arguments: Any) -> Tensor:
-    operands, plan, extras = call_parts(arguments)
-    tensors, executor = operands.present() | extras, _executor(plan)
-    if _runs_kernels(tensors):
-        return executor(tensors)[0]
-    check_operands(executor.program, tensors)
-    if executor.program.options.batch_invariant:
-        return _define(executor.program, tensors)[0]
-    return moe_definition(executor.program.spec, operands, extras)
+def run_moe(*arguments: Any, extras: Sequence[Tensor] | None = None) -> Tensor:
+    """The dispatcher gives `extras` by position, and Inductor by name."""
+    executor = _executor(arguments[_OPERANDS])
+    tensors = {name: t for name, t in zip(Operands._fields, arguments) if t is not None}  # noqa: B905
+    if extras or len(arguments) > _OPERANDS + 1:
+        tensors |= call_parts([*arguments, extras])[2]
+    check_names(executor.operand_names, tensors)
+    return _evaluate(executor, [tensors[name] for name in executor.operand_names])[0]
 
 
-@torch.compiler.disable
-def _route(operands: list[Tensor], router: str) -> list[Tensor]:
-    tensors, executor = router_parts(operands, router), _router_executor(router)
-    if _runs_kernels(tensors):
-        return executor(tensors)
-    check_router_operands(executor.program, tensors)
-    return _define(executor.program, tensors)
+def run_routed_moe(operands: list[Tensor], plan: str) -> list[Tensor]:
+    return _evaluate(_executor(plan), operands)
 
 
-@torch.compiler.disable
-def _run_routed(operands: list[Tensor], plan: str) -> list[Tensor]:
-    tensors, executor = routed_parts(operands, plan), _executor(plan)
-    if _runs_kernels(tensors):
-        return executor(tensors)
-    check_operands(executor.program, tensors)
-    return _define(executor.program, tensors)
+def run_route(operands: list[Tensor], router: str) -> list[Tensor]:
+    return _evaluate(_router_executor(router), operands)
 
 
 def _infer_result(*arguments: Any) -> Tensor:
@@ -153,8 +142,9 @@ _library = torch.library.Library("moefuse", "DEF")
 
 def _register(schema: str, run: Callable[..., Any], infer: Callable[..., Any]) -> Any:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CPU")
-    _library.impl(name, run, "CUDA")
+    untraced = torch.compiler.disable(run)  # after a graph break, Dynamo would trace the launcher
+    _library.impl(name, untraced, "CPU")
+    _library.impl(name, untraced, "CUDA")
     # Autograd stays on inside `run` and records the definition, at no cost to inference.
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"moefuse::{name}", infer, lib=_library)
@@ -165,10 +155,19 @@ MOE = _register(
     "moe(Tensor x, Tensor ids, Tensor up, Tensor down, Tensor? weights, Tensor? gate, "
     "Tensor? up_bias, Tensor? gate_bias, Tensor? down_bias, Tensor? scalars, str plan, "
     "Tensor[]? extras=None) -> Tensor",
-    _run,
+    run_moe,
     _infer_result,
 )
-ROUTE = _register("route(Tensor[] operands, str router) -> Tensor[]", _route, _infer_routing)
+ROUTE = _register("route(Tensor[] operands, str router) -> Tensor[]", run_route, _infer_routing)
 ROUTED_MOE = _register(
-    "routed_moe(Tensor[] operands, str plan) -> Tensor[]", _run_routed, _infer_routed
+    "routed_moe(Tensor[] operands, str plan) -> Tensor[]", run_routed_moe, _infer_routed
 )
+IMPLEMENTATIONS: Shortcuts = {MOE: run_moe, ROUTE: run_route, ROUTED_MOE: run_routed_moe}
+_run_moe_untraced = torch.compiler.disable(run_moe)
+
+
+def call_moe(operands: Operands[Tensor], plan: str) -> Tensor:
+    """`MOE`, without the dispatcher's cost where it would have nothing to do."""
+    tensors = [each for each in operands if each is not None]
+    is_direct = not torch.compiler.is_compiling() and would_reach_its_kernel(tensors)
+    return (_run_moe_untraced if is_direct else MOE)(*operands, plan)

@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from moefuse.runtime.loader import LoadedKernel, interpreting
-from moefuse.torch_internals import current_stream
+from moefuse.runtime.loader import LoadedKernel
+from moefuse.runtime.values import Values
 
 
 @functools.cache
@@ -16,23 +15,16 @@ def side_stream(main: torch.cuda.Stream) -> torch.cuda.Stream:
     return torch.cuda.Stream(main.device, priority=-1)
 
 
-def launch_all(
-    kernels: Sequence[LoadedKernel], values: dict[str, Any], device: torch.device
-) -> None:
-    if interpreting():
+def launch_all(kernels: Sequence[LoadedKernel], values: Values, stream: int | None) -> None:
+    """`stream` is the current one. The interpreter has none."""
+    if kernels[0].on_side_stream and stream is not None:
+        _fork_and_join(kernels, values)
+    else:
         for kernel in kernels:
-            kernel.launch(values, None)
-        return
-    with torch.cuda.device(device.index):
-        if kernels[0].on_side_stream:
-            _fork_and_join(kernels, values)
-        else:
-            stream = current_stream(device.index)
-            for kernel in kernels:
-                kernel.launch(values, stream)
+            kernel.launch(values, stream)
 
 
-def _fork_and_join(kernels: Sequence[LoadedKernel], values: dict[str, Any]) -> None:
+def _fork_and_join(kernels: Sequence[LoadedKernel], values: Values) -> None:
     """The side stream works only between two points of the current one.
 
     So memory that the allocator gave to the current stream is safe on both.

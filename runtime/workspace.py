@@ -1,22 +1,33 @@
-"""A plan's buffers as views of one allocation."""
+"""Where buffers lie in the one allocation that a call takes for them."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from moefuse.ir.plan import Regime
 from moefuse.ir.sizes import as_function
 
 
 class View(NamedTuple):
-    name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int  # in elements
+    offset: int = 0  # in bytes
+
+    @property
+    def size(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+    def of(self, memory: Tensor) -> Tensor:
+        return memory[self.offset : self.offset + self.size].view(self.dtype).view(self.shape)
+
+
+class Workspace(NamedTuple):
+    size: int
+    views: Mapping[str, View]
 
 
 @functools.cache
@@ -25,24 +36,10 @@ def _evaluator(regime: Regime) -> Callable[[int], Any]:
     return as_function([regime.workspace_bytes, places])
 
 
-class Workspace:
-    """The sizes of a regime at one token count."""
-
-    def __init__(self, regime: Regime, tokens: int) -> None:
-        self.size, places = _evaluator(regime)(tokens)
-        self.views = []
-        for buffer, (offset, *shape) in zip(regime.buffers, places, strict=True):
-            strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-            start = offset // buffer.dtype.itemsize
-            self.views.append(View(buffer.name, buffer.dtype, tuple(shape), strides, start))
-        self.dtypes = {view.dtype for view in self.views}
-
-    def allocate(self, device: torch.device) -> dict[str, torch.Tensor]:
-        """Fresh for each call: torch's allocator keeps that right under streams and graphs."""
-        dtype, *others = self.dtypes
-        memory = torch.empty(self.size // dtype.itemsize, dtype=dtype, device=device)
-        typed = {dtype: memory} | {other: memory.view(other) for other in others}
-        return {
-            name: typed[dtype].as_strided(shape, strides, offset)
-            for name, dtype, shape, strides, offset in self.views
-        }
+def workspace_of(regime: Regime, tokens: int) -> Workspace:
+    size, places = _evaluator(regime)(tokens)
+    views = {
+        buffer.name: View(buffer.dtype, tuple(shape), offset)
+        for buffer, (offset, *shape) in zip(regime.buffers, places, strict=True)
+    }
+    return Workspace(size, views)

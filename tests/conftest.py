@@ -6,7 +6,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
-from moefuse.runtime import executor, loader, operator, workspace
+from moefuse import torch_internals
+from moefuse.runtime import executor, launcher, loader, operator
 
 
 def pytest_runtest_setup(item):
@@ -29,22 +30,23 @@ def no_tactics_of_the_user(tmp_path_factory):
     os.environ["MOEFUSE_TACTICS"] = str(tmp_path_factory.mktemp("tactics"))
 
 
-class PoisoningTorch:
-    """Stands in for torch, with an `empty` that holds NaN in every float dtype."""
+def poisoning_allocator(*description):
+    """Its tensors hold NaN in every float dtype."""
+    allocate = torch_internals.allocator(*description)
 
-    def __getattr__(self, name):
-        return getattr(torch, name)
-
-    def empty(self, *args, **kwargs):
-        tensor = torch.empty(*args, **kwargs)
+    def poisoned():
+        tensor = allocate()
         tensor.view(torch.uint8).fill_(0xFF)
         return tensor
 
+    return poisoned
+
+
+launcher.allocator = poisoning_allocator
+
 
 @pytest.fixture(autouse=True)
-def clean_state(monkeypatch):
-    for module in (executor, workspace):
-        monkeypatch.setattr(module, "torch", PoisoningTorch())
+def clean_state():
     torch.manual_seed(0)
     torch.compiler.reset()
     operator.warn_of_gradients.cache_clear()

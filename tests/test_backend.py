@@ -12,7 +12,7 @@ from torch._inductor.utils import fresh_cache
 from torch.export import Dim
 
 import moefuse
-from moefuse.runtime.operator import MOE
+from moefuse.runtime.operator import ROUTED_MOE
 from tests.spellings import batched
 from tests.support import DEVICE, Experts, assert_close, tiny_model
 
@@ -118,7 +118,7 @@ def test_fuse_gives_a_runnable_copy_that_shares_weights(source, launched):
     before = targets(graph)
     module = moefuse.fuse(graph, (x,) if source == "module and inputs" else None)
     assert targets(graph) == before
-    assert targets(module).count(MOE) == 1
+    assert targets(module).count(ROUTED_MOE) == 1
     assert not any("sort" in str(target) or "grouped" in str(target) for target in targets(module))
     block.experts.down_proj.mul_(2)
     other = torch.randn(3, 4, 32, device=DEVICE)

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from moefuse.runtime import executor, operator, tactics
+from moefuse.runtime import case, operator, tactics
 from tests.support import DEVICE, DTYPES, SCHEDULES, Experts, assert_close, error
 
 LAYOUTS = ["gate_first", "up_first", "interleaved", "separate", "no_gate"]
@@ -77,7 +77,7 @@ def test_the_sort_is_stable_in_both_forms(precount, experts, monkeypatch, launch
     def tactic(*arguments):
         return dataclasses.replace(tactics.default_tactic(*arguments), precount=precount)
 
-    monkeypatch.setattr(executor, "default_tactic", tactic)
+    monkeypatch.setattr(case, "default_tactic", tactic)
     monkeypatch.setattr(operator, "_executor", operator._executor.__wrapped__)
     layer = Experts.random(90, 16, 16, experts, 3)
     assert_close(layer.run(schedule="wide"), layer.expected())

@@ -101,9 +101,9 @@ def twin(module):
 @pytest.fixture
 def layers_run(monkeypatch):
     """Run fused layers by their definition, which is fast enough for a real model; list them."""
-    calls, definition = [], operator.moe_definition
+    calls, definition = [], operator.routed_definition
     monkeypatch.setattr(operator, "interpreting", lambda: False)
-    monkeypatch.setattr(operator, "moe_definition", lambda *a: calls.append(1) or definition(*a))
+    monkeypatch.setattr(operator, "routed_definition", lambda *a: calls.append(1) or definition(*a))
     return calls
 
 

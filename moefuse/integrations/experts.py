@@ -7,8 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
-from torch.nn import Module, Parameter
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
+from torch.nn import Module, Parameter, functional
+from transformers.activations import SiLUActivation
+from transformers.integrations.moe import (
+    ALL_EXPERTS_FUNCTIONS,
+    ExpertsInterface,
+    _default_apply_gate,
+)
 
 from moefuse.ir.spec import COMPUTE_DTYPES, Operands
 from moefuse.ops.experts import run_experts
@@ -16,6 +21,7 @@ from moefuse.ops.packed import record_packed
 from moefuse.ops.planning import CannotFuse, Settings, plan_call, warn_unfused
 from moefuse.ops.tape import Recording, record
 from moefuse.runtime.operator import needs_gradients, warn_of_gradients
+from moefuse.torch_internals import runs_only_forward
 
 NAME = "moefuse"
 # What a user's code raises on meeting a stand-in, where it expects a tensor.
@@ -68,9 +74,24 @@ def _biases(module: Any) -> tuple[Tensor | None, Tensor | None]:
     return up_bias, module.down_proj_bias
 
 
+_SWIGLU = record(lambda gate, up: functional.silu(gate) * up, 2)
+_SILU_FORWARDS = (torch.nn.SiLU.forward, SiLUActivation.forward)
+
+
+def _is_stock_swiglu(module: Any) -> bool:
+    """Whether its gating is the libraries' own code, which reads nothing that could change."""
+    if getattr(module._apply_gate, "__func__", None) is not _default_apply_gate:
+        return False
+    function = module.act_fn
+    forward = getattr(getattr(function, "forward", None), "__func__", None)
+    return forward in _SILU_FORWARDS and runs_only_forward(function)
+
+
 def _activation(module: Any, down: Tensor) -> tuple[Recording, str]:
     """Recorded on every call, since it may read any attribute. Its tape is the key to the plan."""
     try:
+        if module.has_gate and not torch.compiler.is_compiling() and _is_stock_swiglu(module):
+            return _SWIGLU, "gate_first"
         if not module.has_gate:
             return record(module.act_fn, 1), "gate_first"
         width = int(guard_scalar(down.shape[1 if module.is_transposed else 2]))

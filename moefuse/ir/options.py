@@ -24,11 +24,17 @@ class Options:
     target: str | None = None  # generate the kernels in this language
     batch_invariant: bool = False  # a token's result has the same bits in any batch
     regimes: str | None = None  # such as "1 slot, 4 thin, 900 wide separate"
+    max_workspace_bytes: int | None = None  # a call that needs more runs in chunks of tokens
 
     def __post_init__(self) -> None:
         for name in ("deterministic", "batch_invariant"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}")
+        limit = self.max_workspace_bytes
+        if limit is not None and type(limit) is not int:
+            raise TypeError(f"max_workspace_bytes must be an int or None, got {limit!r}")
+        if limit is not None and limit < 1:
+            raise ValueError(f"max_workspace_bytes must be positive, got {limit}")
         choices: dict[str, Any] = dict(
             schedule=Schedule,
             finalize=Finalize,

@@ -12,6 +12,7 @@ import sympy
 import torch
 
 from moefuse.ir import files
+from moefuse.ir.chunks import split
 from moefuse.ir.device import Device
 from moefuse.ir.options import Options
 from moefuse.ir.serial import FORMAT_VERSION, from_json, to_json
@@ -69,6 +70,7 @@ class Plan:
     regimes: tuple[Regime, ...]
     options: Options = field(default_factory=Options)  # what it was planned under
     wiring: Wiring | None = None  # the router, if it runs in the same call
+    chunk_tokens: int | None = None  # a call with more tokens runs in chunks
 
     def operand_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         """Of the whole call, in the order that `torch.ops.moefuse.routed_moe` takes them."""
@@ -87,13 +89,23 @@ class Plan:
             results |= {name: made[name] for name in self.wiring.result_names}
         return results
 
+    @property
+    def reachable_regimes(self) -> list[Regime]:
+        """No chunk is large enough for the others."""
+        return [r for r in self.regimes if r.first_token <= (self.chunk_tokens or math.inf)]
+
     def regime(self, tokens: int) -> Regime:
         after = bisect.bisect_right(self.regimes, tokens, key=lambda regime: regime.first_token)
         return self.regimes[max(after - 1, 0)]
 
+    def at_once(self, tokens: int) -> int:
+        """How many of a call's tokens run in its first chunk."""
+        return len(split(tokens, self.chunk_tokens)[0]) if tokens else 0
+
     def workspace_bytes(self, tokens: int) -> int:
         """The memory that one call takes besides its results."""
-        return int(self.regime(tokens).workspace_bytes.subs(T, tokens)) if tokens else 0
+        sizes = set(map(len, split(tokens, self.chunk_tokens)))
+        return max((int(self.regime(n).workspace_bytes.subs(T, n)) for n in sizes), default=0)
 
     def to_json(self, indent: int | None = None) -> str:
         return to_json(self, indent)

@@ -9,7 +9,7 @@ from moefuse.ir.spec import Operands
 from moefuse.ops.activations import Activation
 from moefuse.ops.arguments import split_gate_and_up
 from moefuse.ops.planning import Settings, plan_call
-from moefuse.runtime.operator import MOE
+from moefuse.runtime.operator import call_moe
 
 
 def moe(
@@ -54,10 +54,10 @@ def run_experts(given: Operands[Tensor], settings: Settings) -> Tensor:
     x, gate, up, down = given.x, given.gate, given.up, given.down
     if settings.transposed:
         gate, up, down = None if gate is None else gate.mT, up.mT, down.mT
-    per_token = [x, given.ids, given.weights]
+    per_token: list[Any] = [x, given.ids, given.weights]
     if x.dim() != 2:
         per_token = [None if t is None else t.reshape(-1, t.shape[-1]) for t in per_token]
     rows, ids, weights = per_token
     biases = (given.up_bias, given.gate_bias, given.down_bias)
-    out = MOE(rows, ids, up, down, weights, gate, *biases, scalars, plan)
+    out = call_moe(Operands(rows, ids, up, down, weights, gate, *biases, scalars), plan)
     return out if x.dim() == 2 else out.reshape(*x.shape[:-1], out.shape[-1])

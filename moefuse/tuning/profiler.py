@@ -64,7 +64,7 @@ def _jobs(finding: Finding, tokens: Sequence[int] | None) -> Iterator[Job]:
     planned_for, transposed = describe(device, traced.options.arch), layouts["up"].strides[2] != 1
     plan = make_plan(traced.spec, planned_for, traced.options, transposed)
     plan = with_router(plan, traced.wiring) if traced.wiring else plan
-    for count in sorted(tokens or [max(1, traced_tokens)]):
+    for count in sorted(map(plan.at_once, tokens or [max(1, traced_tokens)])):
         yield Job(finding.source, device, Case(plan, layouts, describe(device), count))
 
 
