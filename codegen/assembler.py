@@ -66,37 +66,54 @@ def compile_entry(module: ModuleType, arch: int) -> CompiledKernel:
         return triton.compile(source, GPUTarget("cuda", arch, 32), module.OPTIONS)
 
 
-def resources(kernel: CompiledKernel) -> dict[str, int]:
+def _report(path: Path, arch: int, cubin: bytes, ptx: str, dynamic_bytes: int, warps: int) -> None:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
-        binary.write(kernel.asm["cubin"])
+        binary.write(cubin)
         binary.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-    return {
+    static_bytes = int(usage["SHARED"]) if path.suffix == ".cu" else 0
+    report = {
+        "arch": f"sm_{arch}",
         "registers": int(usage["REG"]),
         "stack_bytes": int(usage["STACK"]),
-        "shared_bytes": kernel.metadata.shared,
-        "warps": kernel.metadata.num_warps,
+        "shared_bytes": static_bytes + dynamic_bytes,
+        "warps": warps,
     }
+    path.with_suffix(".ptx").write_text(ptx, encoding="utf-8")
+    path.with_suffix(".json").write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+
+
+def _assemble_cuda(path: Path, arch: int) -> None:
+    # As a script, this file imports nothing of moefuse, and so is spared the import of torch.
+    from moefuse.codegen.cuda.compiler import compile_cuda
+    from moefuse.codegen.cuda.module import launch_sizes
+
+    source = path.read_text(encoding="utf-8")
+    compiled, (dynamic_bytes, threads) = compile_cuda(source, path.name, arch), launch_sizes(source)
+    _report(path, arch, compiled.cubin, compiled.ptx, dynamic_bytes, threads // 32)
 
 
 def assemble(paths: Sequence[Path], arch: int) -> None:
-    """Write NAME.ptx and NAME.json beside each NAME.py."""
-    subprocess.run(
-        [sys.executable, "-P", "-B", __file__],
-        input=json.dumps([arch, list(map(str, paths))]),
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        text=True,
-        check=True,
-    )
+    """Write NAME.ptx and NAME.json beside each NAME.py or NAME.cu."""
+    for path in paths:
+        if path.suffix == ".cu":
+            _assemble_cuda(path, arch)
+    if in_triton := [str(path) for path in paths if path.suffix == ".py"]:
+        subprocess.run(
+            [sys.executable, "-P", "-B", __file__],
+            input=json.dumps([arch, in_triton]),
+            env=os.environ | {"TRITON_INTERPRET": "0"},
+            text=True,
+            check=True,
+        )
 
 
 def _assemble_here(arch: int, paths: list[str]) -> None:
     for path in map(Path, paths):
         kernel = compile_entry(import_file(path), arch)
-        report = {"arch": f"sm_{arch}", **resources(kernel)}
-        path.with_suffix(".ptx").write_text(kernel.asm["ptx"], encoding="utf-8")
-        path.with_suffix(".json").write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+        sizes = kernel.metadata.shared, kernel.metadata.num_warps
+        _report(path, arch, kernel.asm["cubin"], kernel.asm["ptx"], *sizes)
 
 
 if __name__ == "__main__":

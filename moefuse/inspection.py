@@ -93,7 +93,7 @@ def call_layouts(plan: Plan, call: Node) -> tuple[Layouts, int]:
 
 
 def _write_kernels(kernels: Sequence[Kernel], folder: Path) -> list[Path]:
-    return [_write(folder / f"{kernel.name}.py", kernel.source) for kernel in kernels]
+    return [_write(folder / kernel.file_name, kernel.source) for kernel in kernels]
 
 
 def _write_plan(plan: Plan, call: Node, folder: Path) -> list[Path]:

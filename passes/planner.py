@@ -13,13 +13,31 @@ from moefuse.ir.options import Options
 from moefuse.ir.plan import Plan, Regime
 from moefuse.ir.sizes import as_function
 from moefuse.ir.spec import MoeSpec
-from moefuse.ir.strategy import Finalize, Schedule, Sharing, Strategy
+from moefuse.ir.strategy import Finalize, Schedule, Sharing, Strategy, Target
 from moefuse.ir.wiring import Wiring
 from moefuse.passes.buffers import pack, required_buffers, router_buffers
 from moefuse.passes.costs import microseconds
 
 # Costs are compared at these token counts, four to an octave, and crossovers bisected between.
 SAMPLED_TOKENS = sorted({round(2 ** (step / 4)) for step in range(4 * 20 + 1)})
+
+
+def _in_cuda(
+    strategies: list[tuple[Schedule, Finalize]], options: Options
+) -> list[tuple[Schedule, Finalize]]:
+    """Those for which there are CUDA kernels."""
+    forced = {
+        "schedule": options.schedule not in (None, Schedule.SLOT),
+        "finalize": options.finalize not in (None, Finalize.OWNED),
+        "sharing": options.sharing == Sharing.OVERLAP,
+        "batch_invariant": options.batch_invariant,
+    }
+    for name in filter(forced.get, forced):
+        raise ValueError(
+            f"target='cuda' cannot go with {name}={getattr(options, name)!r}: its kernel is the "
+            "slot schedule, with finalize='owned' and sharing='fold'"
+        )
+    return [each for each in strategies if each[0] is Schedule.SLOT]
 
 
 def legal_strategies(spec: MoeSpec, options: Options) -> list[Strategy]:
@@ -37,6 +55,8 @@ def legal_strategies(spec: MoeSpec, options: Options) -> list[Strategy]:
     ]
     if options.batch_invariant:
         strategies = [each for each in strategies if each[1] is Finalize.SEPARATE]
+    if options.target == Target.CUDA:
+        strategies = _in_cuda(strategies, options)
     sharings = [each for each in Sharing if options.sharing in (None, each)]
     return [
         Strategy(schedule, finalize, sharing)

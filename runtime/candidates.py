@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import Tactic, Tile
+from moefuse.runtime import cooperative
 from moefuse.runtime.case import Case
 from moefuse.runtime.tactics import (
     MANY_SLOTS,
@@ -77,6 +78,24 @@ def _triton_slot(case: Case, up: Problem, down: Problem) -> Iterator[Family]:
     )
 
 
+def _cuda_slot(case: Case, up: Problem, down: Problem) -> Iterator[Family]:
+    """One family for each size of block, because both projections share that."""
+    if not case.may_be_cooperative:
+        return
+    given = (case.plan.spec, case.layouts, case.gpu, case.tokens)
+    for warps in (cooperative.WARPS, 2 * cooperative.WARPS):
+        base = cooperative.own_tactic(*given, warps)
+        cuts = [cooperative.own_tactic(*given, warps, rounds).up for rounds in (1, 2, 3)]
+        yield Family(
+            base,
+            {
+                "up": [base.up, *cuts, *cooperative.other_steps(base.up)],
+                "down": [base.down, *cooperative.other_steps(base.down)],
+                "dependent_launch": _launches(case),
+            },
+        )
+
+
 def _grouped_gemm_tiles(case: Case, problem: Problem, rows: int, persists: bool) -> list[Tile]:
     if problem.itemsize == 4:
         tiles = [Tile(*each) for each in FLOAT32]
@@ -113,7 +132,11 @@ def _triton_tiled(case: Case, up: Problem, down: Problem) -> Iterator[Family]:
 
 
 # Each gives the families of its kind that are legal in a case, and none if it does not apply.
-SOURCES: list[Callable[[Case, Problem, Problem], Iterator[Family]]] = [_triton_slot, _triton_tiled]
+SOURCES: list[Callable[[Case, Problem, Problem], Iterator[Family]]] = [
+    _triton_slot,
+    _cuda_slot,
+    _triton_tiled,
+]
 
 
 def families(case: Case) -> list[Family]:

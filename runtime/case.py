@@ -7,8 +7,9 @@ from moefuse.ir.device import Device
 from moefuse.ir.invariance import tiles_agree
 from moefuse.ir.layout import Layouts
 from moefuse.ir.plan import Plan, Regime
-from moefuse.ir.strategy import Sharing
+from moefuse.ir.strategy import Schedule, Sharing, Target
 from moefuse.ir.tactic import Tactic
+from moefuse.runtime import cooperative
 from moefuse.runtime.loader import interpreting
 from moefuse.runtime.operands import tf32_allowed
 from moefuse.runtime.tactics import default_tactic, with_shared
@@ -42,8 +43,17 @@ class Case(NamedTuple):
         return regime
 
     @property
+    def may_be_cooperative(self) -> bool:
+        """Whether the options allow the CUDA slot kernel. That always folds a shared expert."""
+        target, regime = self.plan.options.target, self.regime
+        allowed = target == Target.CUDA or (target is None and regime.sharing != Sharing.OVERLAP)
+        return allowed and regime.schedule is Schedule.SLOT
+
+    @property
     def default(self) -> Tactic:
         spec, regime = self.plan.spec, self.regime
+        if self.may_be_cooperative and self.plan.options.target == Target.CUDA:
+            return self.complete(cooperative.own_tactic(spec, self.layouts, self.gpu, self.tokens))
         tactic = default_tactic(spec, self.layouts, regime, self.gpu, self.tokens, self.tf32)
         if self.has_fixed_tiles:
             tokens = -(-FIXED_ROWS_PER_EXPERT * spec.experts // spec.top_k)
@@ -56,4 +66,6 @@ class Case(NamedTuple):
 
     def complete(self, tactic: Tactic) -> Tactic:
         """Candidates and stored tactics are those of the routed experts alone."""
+        if self.regime.schedule is Schedule.SLOT and tactic.target is Target.CUDA:
+            return cooperative.with_shared(tactic, self.plan.spec, self.layouts)
         return with_shared(tactic, self.plan.spec, self.layouts, self.regime, self.gpu, self.tokens)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moefuse.codegen.call import generate_routed
+from moefuse.codegen.cuda.slot import slot_kernel
 from moefuse.codegen.launch import Kernel
 from moefuse.codegen.layer import Layer
 from moefuse.codegen.schedules import generate
@@ -18,11 +19,12 @@ from moefuse.ir.layout import ALIGNMENT, Layout, Layouts
 from moefuse.ir.plan import Plan, Regime
 from moefuse.ir.router import Router
 from moefuse.ir.spec import MoeSpec
-from moefuse.ir.strategy import Finalize
+from moefuse.ir.strategy import Finalize, Schedule, Target
 from moefuse.ir.tactic import MAX_SPLITS, RouterTactic, Tactic
 from moefuse.ir.wiring import Wiring
 from moefuse.runtime.case import Case
 from moefuse.runtime.launcher import CallLauncher, Work
+from moefuse.runtime.loader import interpreting
 from moefuse.runtime.operands import (
     Operand,
     check_operands,
@@ -48,8 +50,11 @@ def _kernels(
     regime: Regime,
     tactic: Tactic,
     routed: tuple[Wiring, RouterTactic] | None,
+    one_batch: int | None,
 ) -> list[Kernel]:
     layer = Layer(spec, dict(layouts), regime, tactic)
+    if regime.schedule is Schedule.SLOT and tactic.target is Target.CUDA:
+        return [slot_kernel(layer, routed[0] if routed else None, one_batch)]
     return generate_routed(layer, *routed) if routed else generate(layer)
 
 
@@ -62,7 +67,8 @@ def choose_kernels(
     if wiring := plan.wiring:
         routed = wiring, router_tactic(wiring.router, wiring.router_layouts(layouts), gpu, tokens)
         layouts = {**layouts, **wiring.output_layouts()}
-    return _kernels(plan.spec, tuple(layouts.items()), case.regime, tactic, routed)
+    one_batch = tokens if case.regime.schedule is Schedule.SLOT and tokens <= tactic.rows else None
+    return _kernels(plan.spec, tuple(layouts.items()), case.regime, tactic, routed, one_batch)
 
 
 class Launcher(CallLauncher):
@@ -76,7 +82,11 @@ class Launcher(CallLauncher):
             workspace = workspace_of(regime, tokens)
             sums = "sums" if "sums" in workspace.views else "out"  # a plain fp32 result is its own
             zeroed = sums if regime.finalize is Finalize.SCATTER else None
-            return Work(choose_kernels(plan, layouts, gpu, tokens, tactic), workspace, zeroed)
+            kernels = choose_kernels(plan, layouts, gpu, tokens, tactic)
+            if interpreting() and any(kernel.cuda for kernel in kernels):  # it runs only Triton
+                in_triton = replace(plan, options=replace(plan.options, target=Target.TRITON))
+                kernels = choose_kernels(in_triton, layouts, gpu, tokens)
+            return Work(kernels, workspace, zeroed)
 
         shapes, chunks = plan.operand_shapes(0), split(len(x), plan.chunk_tokens)
         super().__init__(tensors, shapes, plan.results(len(x)), chunks, work_for, gpu.arch)

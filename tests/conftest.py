@@ -62,7 +62,7 @@ class Launches(list):
 
     @property
     def layers(self):
-        return sum(name.endswith("_down") for name in self)
+        return sum(name.endswith("_down") or name == "moe_slot" for name in self)
 
 
 @pytest.fixture

@@ -32,7 +32,8 @@ def compile_cuda(source: str, name: str, arch: int) -> Compiled:
 
     # Hopper's matrix instructions are in its own target only.
     target = f"sm_{arch}{'a' if arch == 90 else ''}"
-    options = [f"--gpu-architecture={target}".encode(), b"--std=c++20"]
+    # Without the last option, NVRTC takes a generic lambda for host code.
+    options = [f"--gpu-architecture={target}".encode(), b"--std=c++20", b"-default-device"]
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = output("ProgramLog").decode().rstrip("\0")

@@ -35,6 +35,13 @@ def _headers(name: str) -> dict[str, str]:
     return included | {name: _INCLUDE.sub("", text).replace("#pragma once\n\n", "").strip()}
 
 
+def launch_sizes(source: str) -> tuple[int, int]:
+    """The dynamic shared memory and the threads of a block, as a generated file states them."""
+    found = re.search(r"(?s)with (\d+) bytes of dynamic.*__launch_bounds__\((\d+)", source)
+    assert found
+    return int(found[1]), int(found[2])
+
+
 def constants(name: str, *members: str, **values: int | bool) -> str:
     """A struct that configures a body: `values` as constants, then `members` as they are."""
     lines = [
