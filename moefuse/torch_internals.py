@@ -147,7 +147,8 @@ def compile_with_inductor(
     hook = "joint_custom_pre_pass"
     ours = _InductorPass(rewrite, cache_key, settings.get(hook, getattr(inductor_config, hook)))
     patches = {**settings, hook: ours}
-    with _called_directly(shortcuts or {}):
+    prints_python = not settings.get("fx_wrapper", inductor_config.fx_wrapper)
+    with _called_directly(shortcuts if shortcuts and prints_python else {}):
         return compile_fx(graph, inputs, config_patches=patches, decompositions=decompositions())
 
 

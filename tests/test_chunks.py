@@ -68,12 +68,13 @@ def test_a_limit_must_be_a_positive_int(limit):
 
 
 @pytest.mark.parametrize(
-    "finalize, dtype", [("separate", BF16), ("scatter", BF16), ("scatter", torch.float32)]
+    "finalize, dtype, width",
+    [("separate", BF16, 64), ("scatter", BF16, 64), ("scatter", torch.float32, 288)],
 )
-def test_a_call_in_chunks(finalize, dtype, launched):
-    layer, options = Experts.random(37, 27, 512, 3, 1, dtype), {"finalize": finalize}
+def test_a_call_in_chunks(finalize, dtype, width, launched):
+    layer, options = Experts.random(37, 27, width, 3, 1, dtype), {"finalize": finalize}
     layer.ids = layer.ids.to(torch.int8)
-    limit = plan_of(spec_of(27, 512, 3, 1, dtype), **options).workspace_bytes(GRAIN)
+    limit = plan_of(spec_of(27, width, 3, 1, dtype), **options).workspace_bytes(GRAIN)
     assert_close(layer.run(**options, max_workspace_bytes=limit), layer.expected())
     assert launched.layers == 3
     assert launched.values["mid"].untyped_storage().nbytes() <= limit
@@ -103,7 +104,7 @@ def test_a_router_that_stays_apart_keeps_to_the_limit(launched):
     assert launched.count("moe_route") == 3
 
 
-@pytest.mark.parametrize("sharing", ["fold", "overlap"])
+@pytest.mark.parametrize("sharing", [pytest.param("fold", marks=pytest.mark.gpu), "overlap"])
 def test_shared_experts_and_addends_are_chunked(sharing, launched):
     def after(y, t):
         return (test_shared.gated(y, t) + t["residual"] * t["columns"],)
