@@ -7,7 +7,8 @@ import torch
 from torch.nn import functional
 
 import moefuse
-from moefuse.ir.device import REFERENCE_DEVICES
+from moefuse.ir.device import REFERENCE_DEVICES, describe
+from moefuse.ir.invariance import tensor_cores_agree
 from moefuse.ir.layout import Layout
 from moefuse.ir.options import Options
 from moefuse.runtime import operator
@@ -43,8 +44,8 @@ class Block(torch.nn.Module):
         return (out * weights[:, :1] if self.router_apart else out), scores
 
 
-def is_hopper():
-    return torch.cuda.get_device_capability() == (9, 0)
+def tiles_may_vary(dtype):
+    return tensor_cores_agree(dtype, describe(torch.device("cuda")))
 
 
 def exported(block, x, **options):
@@ -93,14 +94,15 @@ def test_the_definition_needs_the_option(monkeypatch):
         assert is_invariant(layer, [x, ids, weights], [1, 1, 7]) == invariant
 
 
-def test_kernels_keep_their_order_where_the_plan_changes_schedule(launched):
+def test_a_plan_for_another_gpu_does_not_change_the_order(launched, monkeypatch):
+    monkeypatch.setattr("moefuse.passes.planner.tiles_agree", lambda *_: True)
+    monkeypatch.setattr("moefuse.runtime.case.tiles_agree", lambda *_: False)
     x, ids, weights, *stacks = Experts.random(3, 160, 16, 2, 2, torch.float16).arguments
     options = dict(batch_invariant=True, regimes="1 thin, 2 wide", out_dtype=torch.float32)
-    options["arch"] = "sm_90"
     assert is_invariant(
         lambda *rows: [moefuse.ops.moe(*rows, *stacks, **options)], [x, ids, weights], [1]
     )
-    assert launched.layers == 2
+    assert launched.count("moe_thin_down") == 2
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
@@ -112,8 +114,9 @@ def test_only_what_is_known_to_keep_the_bits_varies_with_the_batch(arch, monkeyp
     assert {case.regime.finalize for case in cases} == {"separate"}
     assert len({t.target for case in cases for t in [case.default, *candidates(case)]}) == 1
     tiles = {(c.regime.schedule, c.default.rows, c.default.up, c.default.down) for c in cases}
-    assert (len(tiles) > 1) == any(map(candidates, cases)) == (arch == "sm_90")
-    assert len(first.plan.regimes) == (2 if arch == "sm_90" else 1)
+    may_vary = arch != "sm_80" and tensor_cores_agree(torch.bfloat16, first.gpu)
+    assert (len(tiles) > 1) == any(map(candidates, cases)) == may_vary
+    assert (len(first.plan.regimes) > 1) == may_vary
 
     block, x = Block(16, 16, 3, torch.float32), torch.randn(2, 16, device=DEVICE)
     (router,) = exported(block, x, batch_invariant=True).meta["moefuse"].routers
@@ -177,7 +180,7 @@ def test_a_whole_block_at_real_token_counts(dtype, router_apart, sharing, launch
     x = torch.randn(GPU_BATCHES[-1], 1096, device="cuda", dtype=dtype)
     module = exported(block, x, batch_invariant=True, sharing=sharing)
     assert is_invariant(module, [x], (1, 1, *GPU_BATCHES))
-    assert ("moe_wide_down" in launched) == (dtype.itemsize == 2 and is_hopper())
+    assert any("wide" in name for name in launched) == tiles_may_vary(dtype)
 
 
 @pytest.mark.gpu
@@ -210,6 +213,6 @@ def test_whatever_the_table_may_hold_gives_the_same_bits(schedule, shard):
     assert_close(expected, layer.expected(torch.mul))
     case, _ = case_of(layer, batch_invariant=True, schedule=schedule)
     tactics = candidates(case)
-    assert bool(tactics) == is_hopper()
+    assert bool(tactics) == tiles_may_vary(torch.bfloat16)
     for tactic in tactics[shard * len(tactics) // 4 : (shard + 1) * len(tactics) // 4]:
         assert torch.equal(Launcher(case.plan, tensors, tactic)(tensors), expected), tactic

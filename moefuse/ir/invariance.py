@@ -14,7 +14,7 @@ DEEPEST_STEP = 256
 def tensor_cores_agree(dtype: torch.dtype, gpu: Device) -> bool:
     """Whether a product has the same bits in tiles of any shape, with either operand on the left.
 
-    No manual says so. The tests show it for 16-bit numbers on Hopper.
+    No manual says so. The GPU tests require it of every candidate, for 16-bit numbers on Hopper.
     """
     return gpu.arch == 90 and dtype.itemsize == 2
 
