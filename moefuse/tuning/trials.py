@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from triton import OutOfResources
 
 from moefuse.codegen.launch import Kernel
 from moefuse.ir.tactic import Tactic
@@ -78,10 +77,7 @@ class Trials:
         try:
             launcher = Launcher(case.plan, first, _whole(case, tactic))
             result = launcher(first)
-        except (
-            RuntimeError,
-            OutOfResources,
-        ):  # a fault on the GPU is raised again by the next call
+        except RuntimeError:  # a fault on the GPU is raised again by the next call
             self.skipped[tactic] = "did not launch"
             return
         if agrees(case, result, self._expected):
