@@ -122,6 +122,10 @@ class Entry:
     def compile_with_moefuse(self, **keywords):
         return self._counted(moefuse.compile)(self.model, **keywords)
 
+    def later_calls(self):
+        """Whatever else is slow the first time, such as recording a CUDA graph."""
+        self.call()
+
     def warm_up(self, weights):
         """Gives logits to check, the first call's CPU seconds, and those in moefuse's passes."""
         for name, tensor in weights.items():
@@ -132,7 +136,7 @@ class Entry:
         with mock.patch.object(moefuse.backend, "fuse_layers", passes):
             logits = self.first_call()
         seconds = _cpu_seconds() - began
-        self.call()
+        self.later_calls()
         torch.cuda.empty_cache()
         return logits.float().cpu().numpy(), seconds, self.seconds_in_moefuse
 
@@ -196,6 +200,11 @@ class Generate(Entry):
         self.call(logits_processor=[force])
         return torch.cat(logits)
 
+    def later_calls(self):
+        self.call()
+        if self.job.contender == MOEFUSE:
+            self.call(static=False)
+
     def _step_microseconds(self):
         """The GPU is kept busy until the host has launched the step, so its time is not counted."""
         step, events = self.model.get_compiled_call(self.model.generation_config.compile_config), []
@@ -238,7 +247,6 @@ class Generate(Entry):
             yield STEP, contender, self._step_microseconds()
         if contender == MOEFUSE:
             uncompiled = functools.partial(self.call, static=False)
-            uncompiled(max_new_tokens=2)
             yield GENERATE, MOEFUSE_EAGER, batch * NEW_TOKENS / _median_seconds(uncompiled)
 
 

@@ -67,12 +67,11 @@ class Worker:
         return iter(self.pipe.recv, None)
 
 
-def _rounds(workers, patience):
-    """Groups that are ready, or were after `patience` seconds. The rest stand still meanwhile."""
+def _rounds(workers, deadline):
+    """Groups that are ready, or were by the deadline. The rest stand still meanwhile."""
     while workers:
-        deadline = time.monotonic() + patience
         ready = [each for each in workers if each.pipe.poll(max(0, deadline - time.monotonic()))]
-        workers, patience = [each for each in workers if each not in ready], 5
+        workers = [each for each in workers if each not in ready]
         for each in workers:
             os.kill(each.process.pid, signal.SIGSTOP)
         try:
@@ -81,6 +80,7 @@ def _rounds(workers, patience):
         finally:
             for each in workers:
                 os.kill(each.process.pid, signal.SIGCONT)
+        deadline = time.monotonic() + 5
 
 
 class Figures:
@@ -145,7 +145,7 @@ def run(eager_jobs, patience, caches, figures):
     entries = [TASKS[job.task](job) for job in eager_jobs]
     expected = {entry.job: entry.warm_up(weights[entry.job.model])[0] for entry in entries}
     failed = []
-    for ready in _rounds(workers, patience):
+    for ready in _rounds(workers, figures.began + patience):
         failed += [worker.job for worker in ready if not _time_worker(worker, expected, figures)]
         for worker in ready:
             worker.process.kill()
