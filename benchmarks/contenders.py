@@ -17,7 +17,7 @@ from moefuse.cli.timing import capture, race
 from moefuse.torch_internals import occupy_gpu
 
 DEVICE = "cuda"
-# With these ranges of the weights, the experts make up about 40% of the last hidden state.
+# With these ranges of the weights, the experts make up about a third of the last hidden state.
 MODELS = {
     "Qwen3-30B-A3B": dict(
         model_type="qwen3_moe",

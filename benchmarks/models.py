@@ -27,7 +27,7 @@ from benchmarks.contenders import EAGER, MODELS, PREFILL_TOKENS, TASKS, Job
 from moefuse.cli.results import Table
 
 # A bf16 router near a tie chooses another expert under any other rounding, and later layers spread
-# that. Leaving the experts out gives an error of about 0.4.
+# that. Leaving the experts out gives an error above 0.3.
 TOLERANCE = 0.2
 
 
