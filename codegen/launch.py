@@ -14,7 +14,7 @@ class TensorMap(NamedTuple):
     box: tuple[int, ...]
     offset: int = 0  # in elements
     swizzle_bytes: int = 128  # or 0, 32 or 64
-    promotion_bytes: int = 256  # of each fetch into L2
+    promotion_bytes: int = 128  # of each fetch into L2
 
 
 class CudaLaunch(NamedTuple):

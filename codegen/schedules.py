@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 
+from moefuse.codegen.cuda.gemm import gemm_kernel
+from moefuse.codegen.cuda.sort import sort_kernels
 from moefuse.codegen.launch import Kernel
 from moefuse.codegen.layer import Body, Layer
 from moefuse.codegen.module import Entry
 from moefuse.codegen.printer import call
 from moefuse.codegen.tiled import tiled_down, tiled_up
 from moefuse.ir.sizes import power_of_two
-from moefuse.ir.strategy import Schedule, Sharing
+from moefuse.ir.strategy import Schedule, Sharing, Target
 from moefuse.ir.tactic import SORT_PROGRAMS, sort_bins
 
 SORT_BLOCK = 64
@@ -42,11 +44,18 @@ def generate(layer: Layer) -> list[Kernel]:
             kernel("moe_slot_up", UP, up, *parts),
             kernel("moe_slot_down", summary, down, layer),
         ]
-    kernels += [
-        *_sort(layer),
-        kernel(f"moe_{schedule}_up", UP, up, *parts),
-        kernel(f"moe_{schedule}_down", DOWN, down, *parts),
-    ]
+    if layer.tactic.target is Target.CUDA:
+        kernels += [
+            *sort_kernels(layer),
+            gemm_kernel(layer, layer.up, UP),
+            gemm_kernel(layer, layer.down, DOWN),
+        ]
+    else:
+        kernels += [
+            *_sort(layer),
+            kernel(f"moe_{schedule}_up", UP, up, *parts),
+            kernel(f"moe_{schedule}_down", DOWN, down, *parts),
+        ]
     if layer.holds("parts") or layer.holds("sums"):
         kernels.append(kernel("moe_combine", "Each token's result.", _combine, layer))
     return kernels

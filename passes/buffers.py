@@ -45,6 +45,7 @@ def required_buffers(
     ]
     if not scatters:
         buffers += [
+            buffer("down_tiles", index, [1 + tiles, 4], Stage.SORT, Stage.DOWN),
             buffer("places", index, [slots], Stage.SORT, Stage.FINISH),
             buffer("parts", spec.dtype, [slots, spec.out_features], Stage.DOWN, Stage.FINISH),
         ]

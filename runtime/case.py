@@ -9,7 +9,7 @@ from moefuse.ir.layout import Layouts
 from moefuse.ir.plan import Plan, Regime
 from moefuse.ir.strategy import Schedule, Sharing, Target
 from moefuse.ir.tactic import Tactic
-from moefuse.runtime import cooperative
+from moefuse.runtime import cooperative, hopper
 from moefuse.runtime.loader import interpreting
 from moefuse.runtime.operands import tf32_allowed
 from moefuse.runtime.tactics import default_tactic, with_shared
@@ -26,6 +26,19 @@ class Case(NamedTuple):
     @property
     def tf32(self) -> bool:
         return tf32_allowed(self.plan.spec.dtype)
+
+    @property
+    def suits_hopper_gemm(self) -> bool:
+        plan = self.plan
+        # A folded shared expert needs Triton's GEMM, and the two languages round differently.
+        may_fold = plan.options.batch_invariant and any(
+            regime.sharing is Sharing.FOLD for regime in plan.regimes
+        )
+        return (
+            plan.options.target != Target.TRITON
+            and not (may_fold or self.has_fixed_tiles or interpreting())
+            and hopper.suits_call(plan.spec, self.layouts, self.regime, self.gpu)
+        )
 
     @property
     def has_fixed_tiles(self) -> bool:
@@ -54,6 +67,8 @@ class Case(NamedTuple):
         spec, regime = self.plan.spec, self.regime
         if self.may_be_cooperative and self.plan.options.target == Target.CUDA:
             return self.complete(cooperative.own_tactic(spec, self.layouts, self.gpu, self.tokens))
+        if self.suits_hopper_gemm:
+            return self.complete(hopper.own_tactic(spec, self.gpu, self.tokens))
         tactic = default_tactic(spec, self.layouts, regime, self.gpu, self.tokens, self.tf32)
         if self.has_fixed_tiles:
             tokens = -(-FIXED_ROWS_PER_EXPERT * spec.experts // spec.top_k)

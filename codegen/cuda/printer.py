@@ -11,7 +11,7 @@ from moefuse.ir.formula import Formula, Operand, Step
 TEMPLATES = {
     "add": "{} + {}",
     "sub": "{} - {}",
-    "mul": "{} * {}",
+    "mul": "__fmul_rn({}, {})",  # never merged with a sum, so every tile rounds alike
     "div": "quick_divide({}, {})",
     "pow": "powf({}, {})",
     "minimum": "minimum({}, {})",
@@ -22,7 +22,7 @@ TEMPLATES = {
     "ceil": "ceilf({})",
     "sqrt": "sqrtf({})",
     "rsqrt": "rsqrtf({})",
-    "exp": "__expf({})",
+    "exp": "quick_exp({})",
     "exp2": "exp2f({})",
     "expm1": "expm1f({})",
     "log": "logf({})",
@@ -42,7 +42,7 @@ TEMPLATES = {
     "or": "{} || {}",
     "not": "!({})",
     "where": "{} ? {} : {}",
-    "round_bfloat16": "widen(narrow<bfloat16>({}))",
+    "round_bfloat16": "round_to_bfloat16({})",
     "round_float16": "widen(narrow<float16>({}))",
 }
 

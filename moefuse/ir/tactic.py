@@ -27,6 +27,10 @@ class Tile:
     tail: int = 0  # an expert's last tile takes this height where its rows fit
     tma: bool = False
     persistent: int = 0  # this many programs loop over the tiles; 0 gives each tile its own
+    # Only the CUDA grouped GEMM has these.
+    rows: int = 0  # the most in one tile
+    cluster: int = 1  # blocks that share one fetch of the weights
+    overlaps: bool = False  # a step's products start before those of the last one end
 
 
 @dataclass(frozen=True)

@@ -56,10 +56,21 @@ __device__ inline float quick_divide(float a, float b) {
     return a;
 }
 
+// The packed conversion is four times as fast as the plain one, and its high half is a float.
+__device__ inline float round_to_bfloat16(float value) {
+    uint32 bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(bits) : "f"(value));
+    return __uint_as_float(bits);
+}
+
+__device__ inline float quick_exp(float x) {
+    x *= 1.44269504f;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 __device__ inline float quick_sigmoid(float x) {
-    float value = -1.44269504f * x;
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-    value += 1.0f;
+    float value = 1.0f + quick_exp(-x);
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
 }

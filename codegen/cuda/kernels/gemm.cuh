@@ -1,0 +1,145 @@
+// The grouped GEMM of Hopper. Blocks stay resident and take one job after another.
+//
+// Weights are the left operand of each product and tokens the right, whose height the instruction
+// can vary in small steps. So an expert's rows are cut into equal tiles, with hardly any padding.
+#pragma once
+
+#include "loading.cuh"
+#include "storing.cuh"
+
+template <int> struct Height {};  // selects a product instruction
+
+// A group of warps that multiplies its two panels by the rows of each job.
+template <class G> struct Multiplier {
+    using L = Layout<G>;
+    using Stage = typename L::Stage;
+
+    const G& operands;  // biases, routing weights and the activation's scalars
+    int group;
+    Stage stage;
+    Job job;
+    // sums[panel][4 j + 2 h + i] is for weight row 16 warp + 8 h + lane / 4,
+    // and for token 8 j + 2 (lane % 4) + i.
+    float sums[2][G::ROWS / 2], biases[2][2];
+
+    __device__ Multiplier(const G& operands, int group) : operands(operands), group(group) {}
+
+    static __device__ void release(Stage stage) {
+        const int lane = threadIdx.x % 32;
+        if (G::CLUSTER == 1 && lane == 0) stage.empty().arrive();
+        if (G::CLUSTER > 1 && lane < G::CLUSTER) stage.empty().arrive_in_block(lane);
+    }
+
+    template <int HEIGHT> __device__ __forceinline__ void multiply() {
+        constexpr int WEIGHT_STEP = G::TRANSPOSED ? 16 * LINE_BYTES : 32;  // to the next 16 of depth
+        Stage previous;
+#pragma unroll 1
+        for (int step = 0; step < L::STEPS; ++step, stage.advance()) {
+            stage.full().wait(stage.lap);
+            const Operand panels(stage.panel(0, 2 * group)), rows(stage.rows(0));
+            begin_products();
+#pragma unroll
+            for (int each = 0; each < 8 * G::SLICES; ++each) {
+                const int panel = each % 2, k = each / 2 % 4, slice = each / 8 * L::SLICE_BYTES;
+                G::multiply(Height<HEIGHT>(), sums[panel],
+                            panels.at(slice + panel * PANEL_BYTES + k * WEIGHT_STEP),
+                            rows.at(slice + k * 32), step > 0 || each > 1);
+            }
+            commit_products();
+            await_products<G::OVERLAPS>();
+            if (!G::OVERLAPS) release(stage);
+            else if (step > 0) release(previous);
+            previous = stage;
+        }
+        if (G::OVERLAPS) await_products<0>(), release(previous);
+#pragma unroll
+        for (int i = 0; i < HEIGHT / 2; ++i) pin(sums[0][i]), pin(sums[1][i]);
+    }
+
+    // With the lowest instruction, from LOW to HIGH, that covers the job.
+    template <int LOW, int HIGH> __device__ __forceinline__ void multiply_within() {
+        constexpr int MIDDLE = (LOW + HIGH) / 2 / GRAIN * GRAIN;
+        if constexpr (LOW == HIGH) multiply<LOW>();
+        else if (job.height <= MIDDLE) multiply_within<LOW, MIDDLE>();
+        else multiply_within<MIDDLE + GRAIN, HIGH>();
+    }
+
+    __device__ __forceinline__ void load_biases() {
+        const int own = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+#pragma unroll
+        for (int each = 0; each < 4; ++each) {
+            const int panel = each / 2, h = each % 2;
+            const int row = L::weight_row(job.column, 2 * group + panel) + own + 8 * h;
+            const bool exists = row < (G::MINGLED ? 2 : 1) * G::COLUMNS;
+            biases[panel][h] = exists ? operands.bias(panel, job.expert, row) : 0;
+        }
+    }
+
+    // The thread's output in this line, with j, h and i as for `sums`.
+    __device__ __forceinline__ float output(int line, int j, int h, int i) const {
+        const int lane = threadIdx.x % 32, row = 8 * j + 2 * (lane % 4) + i;
+        const float factor = row < job.height ? operands.weight(job.first_row + row) : 1;
+        const auto product = [&](int panel, int half) {
+            float sum = sums[panel][4 * j + 2 * half + i];
+            if (G::WEIGHS_INPUT) sum = __fmul_rn(sum, factor);
+            return G::BIASED ? sum + biases[panel][half] : sum;
+        };
+        float gate = product(G::GATED ? 0 : line, h), up = G::GATED ? product(1, h) : gate;
+        if constexpr (G::MINGLED) {
+            // The rows of panel h alternate gate and up. Column c takes rows 2 c and 2 c + 1.
+            const float low = product(h, 0), high = product(h, 1);
+            const bool holds_up = lane & 4, wants_high = lane & 16;
+            const int source = lane % 16 / 4 * 8 + lane % 4 + 4 * wants_high;
+            const float first = __shfl_sync(WHOLE_WARP, holds_up ? high : low, source);
+            const float second = __shfl_sync(WHOLE_WARP, holds_up ? low : high, source ^ 4);
+            gate = wants_high ? second : first, up = wants_high ? first : second;
+        }
+        const float activated = operands.activate(gate, up);
+        return G::WEIGHS_ACTIVATION ? activated * factor : activated;
+    }
+
+    __device__ __forceinline__ Matrices outputs(int line, int row) const {
+        Matrices four;
+#pragma unroll
+        for (int each = 0; each < 4; ++each) {
+            const int j = row / 8 + each / 2, h = each % 2;
+            four.pairs[each] = pack<typename G::Number>(output(line, j, h, 0), output(line, j, h, 1));
+        }
+        return four;
+    }
+
+    template <class Sink> __device__ __forceinline__ void run(Sink sink) {
+        while (true) {
+            stage.full().wait(stage.lap);
+            job = L::control().jobs[stage.index];
+            if ((job.height = uniform(job.height)) < 0) break;
+            if (G::BIASED) load_biases();
+            multiply_within<GRAIN, G::ROWS>();
+            sink.store(job, group, [&](int line, int row) { return outputs(line, row); });
+        }
+        sink.drain();
+    }
+};
+
+template <class G, class Sink>
+__device__ void grouped_gemm(const G& operands, const Loader<G>& loader, Sink sink) {
+    using L = Layout<G>;
+    if (threadIdx.x < G::STAGES) {
+        const typename L::Stage stage = {int(threadIdx.x)};
+        stage.full().init(1 + GROUP_THREADS);
+        stage.empty().init(4 * G::GROUPS * G::CLUSTER);
+    }
+    if (threadIdx.x < CLAIMS) L::control().claims[threadIdx.x] = 0;
+    sync_cluster<G::CLUSTER>();
+
+    // Three groups start with 168 registers for each thread, which is too few for tall tiles.
+    constexpr bool REBALANCES = G::GROUPS == 2 && G::ROWS > 96;
+    if (const int group = uniform(threadIdx.x / GROUP_THREADS); group == 0) {
+        if constexpr (REBALANCES) give_registers<56>();
+        loader.run();
+    } else {
+        if constexpr (REBALANCES) take_registers<224>();
+        Multiplier<G>(operands, group - 1).run(sink);
+    }
+    if constexpr (G::CLUSTER > 1) sync_cluster<G::CLUSTER>();  // the other block still signals this
+}

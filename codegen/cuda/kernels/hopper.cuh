@@ -1,0 +1,172 @@
+// Hopper's asynchronous machinery. Addresses in shared memory are 32-bit numbers.
+#pragma once
+
+#include "basics.cuh"
+
+struct alignas(64) TensorMap { uint64 opaque[16]; };
+
+constexpr int GROUP_THREADS = 128;  // four warps, which issue a matrix product together
+
+__device__ inline uint32 shared_address(const void* pointer) {
+    return uint32(__cvta_generic_to_shared(pointer));
+}
+
+// The same address in another block of the cluster.
+__device__ inline uint32 in_block(uint32 address, int rank) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+}
+
+__device__ inline void post_in_block(volatile int& cell, int rank, int value) {
+    const uint32 address = in_block(shared_address(const_cast<int*>(&cell)), rank);
+    asm volatile("st.relaxed.cluster.shared::cluster.b32 [%0], %1;"
+                 ::"r"(address), "r"(value) : "memory");
+}
+
+template <int CLUSTER> __device__ inline void sync_cluster() {
+    if constexpr (CLUSTER == 1) __syncthreads();
+    else asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+__device__ inline void sync_group(int group) {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(GROUP_THREADS) : "memory");
+}
+
+// For a value that a whole warp shares. Branches on the result need no care for divergence.
+__device__ inline int uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+
+// One thread of the warp, always the same.
+__device__ inline bool elected() {
+    int result;
+    asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}" : "=r"(result));
+    return result;
+}
+
+template <int COUNT> __device__ inline void give_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT> __device__ inline void take_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// A phase ends when the set number of arrivals, and all the bytes announced, have come.
+struct Barrier {
+    uint32 address;
+
+    __device__ void init(int arrivals) const {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;\nfence.mbarrier_init.release.cluster;"
+                     ::"r"(address), "r"(arrivals) : "memory");
+    }
+    __device__ void arrive() const {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+    }
+    __device__ void arrive_in_block(int rank) const {
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
+                     ::"r"(in_block(address, rank)) : "memory");
+    }
+    __device__ void arrive_expecting(int bytes) const {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                     ::"r"(address), "r"(bytes) : "memory");
+    }
+    __device__ void arrive_after_own_copies() const {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+    }
+    __device__ void wait(uint32 parity) const {
+        asm volatile("{\n.reg .pred done;\nagain:\n"
+                     "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra again;\n}"
+                     ::"r"(address), "r"(parity) : "memory");
+    }
+};
+
+// Sixteen bytes, or zeros.
+__device__ inline void copy_async(uint32 target, const void* source, bool exists) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 ::"r"(target), "l"(source), "r"(exists ? 16 : 0) : "memory");
+}
+
+// A box of a three-dimensional tensor.
+struct Box {
+    const TensorMap* map;
+    int x, y, z;
+
+    // Every block of the cluster gets it, at the same address.
+    template <int CLUSTER> __device__ void load(uint32 target, Barrier landed) const {
+#define LOAD_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        if constexpr (CLUSTER == 1)
+            asm volatile(LOAD_BOX " [%0], [%1, {%2, %3, %4}], [%5];"
+                         ::"r"(target), "l"(map), "r"(x), "r"(y), "r"(z), "r"(landed.address)
+                         : "memory");
+        else
+            asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                         ::"r"(target), "l"(map), "r"(x), "r"(y), "r"(z), "r"(landed.address),
+                         "h"(short((1 << CLUSTER) - 1)) : "memory");
+    }
+    __device__ void store(uint32 source) const {
+        asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                     ::"l"(map), "r"(x), "r"(y), "r"(z), "r"(source) : "memory");
+    }
+};
+
+__device__ inline void prefetch_map(const TensorMap* map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+__device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until all but the last PENDING commits have left shared memory.
+template <int PENDING> __device__ inline void await_stores() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Between a thread's writes to shared memory and a store of them.
+__device__ inline void show_to_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <class Number> __device__ inline uint32 pack(float low, float high) {
+    uint32 pair;
+    if constexpr (same_type<Number, bfloat16>)
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+struct Matrices { uint32 pairs[4]; };  // a thread's part of a warp's four matrices of 8 x 8
+
+// Lane 8 m + i says where column i of matrix m goes.
+__device__ inline void write_transposed(uint32 target, const Matrices& four) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(target), "r"(four.pairs[0]), "r"(four.pairs[1]), "r"(four.pairs[2]),
+                 "r"(four.pairs[3]) : "memory");
+}
+
+// Tiles in shared memory are lines of 128 bytes. Each line permutes its eight parts of 16.
+constexpr int LINE_BYTES = 128;
+constexpr int LINE = 64;  // numbers
+
+__device__ inline uint32 swizzled(int line, int part) {
+    return line * LINE_BYTES + (part ^ line % 8) * 16;
+}
+
+// Such a tile as an operand of a matrix product: 1024 bytes from eight lines to the next eight.
+struct Operand {
+    static constexpr uint64 STRIDE = 1024 >> 4, SWIZZLE_128 = 1;
+    uint64 descriptor;
+
+    __device__ explicit Operand(uint32 address)
+        : descriptor(SWIZZLE_128 << 62 | STRIDE << 32 | STRIDE << 16 | (address & 0x3ffff) >> 4) {}
+    __device__ uint64 at(int bytes) const { return descriptor + bytes / 16; }
+};
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ inline void commit_products() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int PENDING> __device__ inline void await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// The compiler does not know that a product writes its sums late. This keeps their uses below.
+__device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }

@@ -1,0 +1,121 @@
+// The group of warps that takes a grouped GEMM's jobs and fills its stages.
+#pragma once
+
+#include "layout.cuh"
+
+template <class G> struct Loader {
+    using L = Layout<G>;
+    using Stage = typename L::Stage;
+
+    const TensorMap *even_panels, *odd_panels;
+    const typename G::Number* inputs;
+    const int* order;  // null where the inputs are already sorted by expert
+    JobTable* table;
+
+    static constexpr int COLUMN_BLOCKS = ceil_div(G::COLUMNS, L::JOB_COLUMNS);
+    static constexpr int BAND = 12 / G::CLUSTER;
+    static constexpr int PASSES = G::ROWS / 16;  // eight threads copy each line
+
+    static __device__ int rank() { return blockIdx.x % G::CLUSTER; }
+
+    // Jobs go through a band of an expert's spans column by column, so both operands stay in L2.
+    static __device__ Job find_job(const Span& span, int number) {
+        const int spans = ceil_div(span.rows, G::CLUSTER * G::ROWS);
+        const int band = span.index / BAND * BAND, band_spans = min(BAND, spans - band);
+        const uint32 within = (span.index - band) * COLUMN_BLOCKS + number % COLUMN_BLOCKS;
+        const int tile = (band + within % band_spans) * G::CLUSTER + rank();
+        const uint32 grains = ceil_div(span.rows, GRAIN), tiles = spans * G::CLUSTER;
+        const int least = grains / tiles, taller = grains % tiles;
+        const int start = (tile * least + min(tile, taller)) * GRAIN;
+        const int height = min((least + (tile < taller)) * GRAIN, span.rows - start);
+        const int column = within / band_spans * L::JOB_COLUMNS;
+        return {span.expert, span.first_row + start, max(height, 0), column};
+    }
+
+    // The blocks of a cluster share the weights, and each fetches its part of them for all.
+    __device__ void load_weights(const Job& job, Stage stage, int step) const {
+        constexpr int OWN = L::PANELS / G::CLUSTER;
+        stage.full().arrive_expecting(G::SLICES * L::PANELS * PANEL_BYTES);
+#pragma unroll
+        for (int box = 0; box < OWN * G::SLICES; ++box) {  // in the order of memory
+            const int panel = rank() * OWN + (G::TRANSPOSED ? box % OWN : box / G::SLICES);
+            const int slice = G::TRANSPOSED ? box / OWN : box % G::SLICES;
+            const int row = L::weight_row(job.column, panel), k = (step * G::SLICES + slice) * LINE;
+            const TensorMap* map = panel % 2 ? odd_panels : even_panels;
+            const Box source = {map, G::TRANSPOSED ? row : k, G::TRANSPOSED ? k : row, job.expert};
+            source.load<G::CLUSTER>(stage.panel(slice, panel), stage.full());
+        }
+    }
+
+    // Rows past the tile's height keep what they held, and their products are never stored.
+    __device__ void load_rows(const int (&slots)[PASSES], Stage stage, int step) const {
+        const int part = threadIdx.x % 8;
+#pragma unroll
+        for (int slice = 0; slice < G::SLICES; ++slice) {
+            const int k = (step * G::SLICES + slice) * LINE + 8 * part;
+            const bool exists = G::DEPTH % (G::SLICES * LINE) == 0 || k < G::DEPTH;
+            const uint32 target = stage.rows(slice) + swizzled(threadIdx.x / 8, part);
+#pragma unroll
+            for (int pass = 0; pass < PASSES; ++pass) {
+                const uint64 row = uint32(slots[pass]) / (G::GATHERS ? G::TOP_K : 1);
+                const auto* source = inputs + (exists ? k : 0) + row * G::DEPTH;
+                if (slots[pass] >= 0) copy_async(target + pass * 16 * LINE_BYTES, source, exists);
+            }
+        }
+        stage.full().arrive_after_own_copies();
+    }
+
+    // One thread has claimed the job after `number`. Numbers only rise, so a stale one shows.
+    static __device__ int share_claim(int claimed, int number, int turn) {
+        volatile int& posted = L::control().claims[turn % CLAIMS];
+        if (threadIdx.x == 0 && rank() == 0)
+            for (int block = 0; block < G::CLUSTER; ++block) post_in_block(posted, block, claimed);
+        __syncwarp();
+        while (posted <= number) {}
+        return uniform(posted);
+    }
+
+    __device__ void run() const {
+        const bool leads = uniform(threadIdx.x) == 0;
+        if (leads && elected()) prefetch_map(even_panels), prefetch_map(odd_panels);
+        await_earlier_kernel();
+        start_next_kernel();
+
+        // The next job is claimed late, which balances the blocks, but in time to hide the delay.
+        constexpr int LEAD = G::SLICES == 1 ? 2 : 1;
+        constexpr int CLAIM_STEP = L::STEPS > 2 * LEAD ? L::STEPS - 2 * LEAD - 1 : 0;
+        constexpr int LOOKUP_STEP = L::STEPS > LEAD ? L::STEPS - LEAD : 0;
+        const int jobs = table->spans * COLUMN_BLOCKS, clusters = gridDim.x / G::CLUSTER;
+        int number = blockIdx.x / G::CLUSTER;
+        Span span;
+        if (number < jobs) span = table->span(number / COLUMN_BLOCKS);
+        Stage stage;
+        for (int turn = 0, claim = 0; number < jobs; ++turn) {
+            const Job job = find_job(span, number);
+            int slots[PASSES];
+#pragma unroll
+            for (int pass = 0; pass < PASSES; ++pass) {
+                const int row = 16 * pass + threadIdx.x / 8, sorted = job.first_row + row;
+                slots[pass] = row >= job.height ? -1 : G::GATHERS ? order[sorted] : sorted;
+            }
+#pragma unroll 1
+            for (int step = 0; step < L::STEPS; ++step, stage.advance()) {
+                stage.empty().wait(stage.lap ^ 1);
+                if (leads && elected()) {
+                    if (step == 0) L::control().jobs[stage.index] = job;
+                    load_weights(job, stage, step);
+                }
+                load_rows(slots, stage, step);
+                if (step == CLAIM_STEP && threadIdx.x == 0 && rank() == 0)
+                    claim = atomicAdd(&table->claimed, 1);
+                if (step == LOOKUP_STEP) {
+                    number = share_claim(clusters + claim, number, turn);
+                    if (number < jobs) span = table->span(number / COLUMN_BLOCKS);
+                }
+            }
+        }
+        stage.empty().wait(stage.lap ^ 1);
+        if (threadIdx.x == 0) L::control().jobs[stage.index].height = -1, stage.full().arrive();
+        stage.full().arrive();
+    }
+};
