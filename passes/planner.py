@@ -17,27 +17,32 @@ from moefuse.ir.strategy import Finalize, Schedule, Sharing, Strategy, Target
 from moefuse.ir.wiring import Wiring
 from moefuse.passes.buffers import pack, required_buffers, router_buffers
 from moefuse.passes.costs import microseconds
+from moefuse.runtime import hopper
 
 # Costs are compared at these token counts, four to an octave, and crossovers bisected between.
 SAMPLED_TOKENS = sorted({round(2 ** (step / 4)) for step in range(4 * 20 + 1)})
 
 
 def _in_cuda(
-    strategies: list[tuple[Schedule, Finalize]], options: Options
-) -> list[tuple[Schedule, Finalize]]:
+    strategies: list[Strategy], spec: MoeSpec, device: Device, options: Options
+) -> list[Strategy]:
     """Those for which there are CUDA kernels."""
-    forced = {
-        "schedule": options.schedule not in (None, Schedule.SLOT),
-        "finalize": options.finalize not in (None, Finalize.OWNED),
-        "sharing": options.sharing == Sharing.OVERLAP,
-        "batch_invariant": options.batch_invariant,
-    }
-    for name in filter(forced.get, forced):
-        raise ValueError(
-            f"target='cuda' cannot go with {name}={getattr(options, name)!r}: its kernel is the "
-            "slot schedule, with finalize='owned' and sharing='fold'"
-        )
-    return [each for each in strategies if each[0] is Schedule.SLOT]
+    tiled = hopper.suits_layer(spec, device)
+    tiled &= not options.batch_invariant or tiles_agree(spec, device)
+
+    def has_kernels(strategy: Strategy) -> bool:
+        if strategy.schedule is Schedule.SLOT:
+            return strategy.sharing is not Sharing.OVERLAP
+        return tiled and hopper.suits_strategy(strategy.finalize, strategy.sharing)
+
+    if left := list(filter(has_kernels, strategies)):
+        return left
+    others = [f"{name}={value!r}" for name, value in options.changed().items() if name != "target"]
+    raise ValueError(
+        f"target='cuda' cannot go with {', '.join(sorted(others))} for this layer. It has the slot "
+        "schedule with sharing='fold'; and on sm_90, for 16-bit layers whose widths divide by 8, "
+        "thin and wide with finalize='separate' and sharing='overlap'"
+    )
 
 
 def legal_strategies(spec: MoeSpec, options: Options) -> list[Strategy]:
@@ -55,8 +60,6 @@ def legal_strategies(spec: MoeSpec, options: Options) -> list[Strategy]:
     ]
     if options.batch_invariant:
         strategies = [each for each in strategies if each[1] is Finalize.SEPARATE]
-    if options.target == Target.CUDA:
-        strategies = _in_cuda(strategies, options)
     sharings = [each for each in Sharing if options.sharing in (None, each)]
     return [
         Strategy(schedule, finalize, sharing)
@@ -100,6 +103,8 @@ def _within_limit(plan: Plan) -> Plan:
 def make_plan(spec: MoeSpec, device: Device, options: Options, transposed: bool = False) -> Plan:
     """`transposed` says how the weights lie. It affects only speed: a plan suits any layout."""
     legal = legal_strategies(spec, options)
+    if options.target == Target.CUDA:
+        legal = _in_cuda(legal, spec, device, options)
     if options.batch_invariant and not tiles_agree(spec, device):
         legal = [each for each in legal if each.schedule is legal[0].schedule]
     costs = {each: as_function(microseconds(spec, device, transposed, each)) for each in legal}

@@ -36,7 +36,7 @@ class Case(NamedTuple):
         )
         return (
             plan.options.target != Target.TRITON
-            and not (may_fold or self.has_fixed_tiles or interpreting())
+            and not (may_fold or self.has_fixed_tiles)
             and hopper.suits_call(plan.spec, self.layouts, self.regime, self.gpu)
         )
 
@@ -69,6 +69,11 @@ class Case(NamedTuple):
             return self.complete(cooperative.own_tactic(spec, self.layouts, self.gpu, self.tokens))
         if self.suits_hopper_gemm:
             return self.complete(hopper.own_tactic(spec, self.gpu, self.tokens))
+        if self.plan.options.target == Target.CUDA and not interpreting():
+            raise ValueError(
+                f"target='cuda' has no {regime.schedule} kernels for this call: they need an sm_90 "
+                "GPU, and weights whose rows are aligned to 16 bytes. Add schedule='slot'"
+            )
         tactic = default_tactic(spec, self.layouts, regime, self.gpu, self.tokens, self.tf32)
         if self.has_fixed_tiles:
             tokens = -(-FIXED_ROWS_PER_EXPERT * spec.experts // spec.top_k)

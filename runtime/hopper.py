@@ -27,12 +27,15 @@ def suits_layer(spec: MoeSpec, gpu: Device) -> bool:
     )
 
 
+def suits_strategy(finalize: Finalize, sharing: Sharing | None) -> bool:
+    return finalize is Finalize.SEPARATE and sharing is not Sharing.FOLD
+
+
 def suits_call(spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device) -> bool:
     stacks = [layouts[name] for name in ("gate", "up", "down") if name in layouts]
     return (
         suits_layer(spec, gpu)
-        and regime.finalize is Finalize.SEPARATE
-        and regime.sharing is not Sharing.FOLD
+        and suits_strategy(regime.finalize, regime.sharing)
         and any(buffer.name == "down_tiles" for buffer in regime.buffers)
         and all(stack.suits_tma(1 if stack.transposed else 2) for stack in stacks)
         and stacks[0].transposed == layouts["up"].transposed

@@ -13,6 +13,7 @@ from moefuse.ir.formula import OPERATORS, PREDICATES, Formula, Step
 from moefuse.ir.options import Options
 from moefuse.ir.spec import Pairing
 from moefuse.passes.planner import make_plan
+from moefuse.runtime import hopper
 from moefuse.runtime.executor import choose_kernels
 from moefuse.runtime.operands import layouts_of
 from moefuse.runtime.routing import router_kernels, router_tactic
@@ -61,7 +62,7 @@ LAYERS = {
         {"finalize": "scatter"},
         [4, 4096],
     ),
-    "formula": (variant(spec_of(64, 64, 4, 2), activation=EVERY_OPERATOR), False, {}, [1]),
+    "formula": (variant(spec_of(64, 64, 4, 2), activation=EVERY_OPERATOR), False, {}, [1, 40]),
 }
 
 
@@ -82,15 +83,19 @@ def layouts_for(spec, transposed):
     return layouts_of(tensors)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
-def test_default_tactics_compile_and_fit(arch, tmp_path):
+@pytest.mark.parametrize(
+    "arch, target", [("sm_80", None), ("sm_90", None), ("sm_90", "triton"), ("sm_120", None)]
+)
+def test_default_tactics_compile_and_fit(arch, target, tmp_path):
     gpu, paths = REFERENCE_DEVICES[arch], []
     for name, (spec, transposed, options, sizes) in LAYERS.items():
-        plan = make_plan(spec, gpu, Options(**options))
+        if target and not hopper.suits_layer(spec, gpu):
+            continue  # it is in Triton by default
+        plan = make_plan(spec, gpu, Options(**options, target=target))
         for tokens in sizes:
             (folder := tmp_path / f"{name}_{tokens}").mkdir()
             for kernel in choose_kernels(plan, layouts_for(spec, transposed), gpu, tokens):
-                paths.append(folder / f"{kernel.name}.py")
+                paths.append(folder / kernel.file_name)
                 paths[-1].write_text(kernel.source)
     assemble(paths, gpu.arch)
     for path in paths:
@@ -123,7 +128,7 @@ def test_routers_and_shared_experts_compile_and_fit(arch, tmp_path):
     for sharing, tokens in [("fold", 1), ("fold", 16), ("fold", 4096), ("overlap", 1)]:
         plan = make_plan(spec, gpu, Options(sharing=sharing))
         kernels |= {*choose_kernels(plan, layouts_for(spec, False), gpu, tokens)}
-    paths = [tmp_path / str(index) / f"{each.name}.py" for index, each in enumerate(kernels)]
+    paths = [tmp_path / str(index) / each.file_name for index, each in enumerate(kernels)]
     for path, kernel in zip(paths, kernels, strict=True):
         path.parent.mkdir()
         path.write_text(kernel.source)

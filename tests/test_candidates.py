@@ -52,7 +52,8 @@ def test_every_candidate_is_right(name, schedule, shard):
 def test_a_seeded_mix_of_choices_is_right(name, schedule):
     *_, dtype, transposed = AWKWARD[name]
     layer = Experts.random(1 if schedule == "slot" else 19, 40, 24, 2, 2, dtype, transposed)
-    (case, tensors), chooser = case_of(layer, transposed, schedule=schedule), random.Random(name)
+    case, tensors = case_of(layer, transposed, schedule=schedule, target="triton")
+    chooser = random.Random(name)
     family = chooser.choice(families(case))
     tactic = replace(family.base, **{f: chooser.choice(each) for f, each in family.choices.items()})
     assert family.holds(tactic)

@@ -28,6 +28,7 @@ from tests.test_kernels import LAYOUTS
 from tests.test_routers import assert_same_routing
 
 BF16 = torch.bfloat16
+SLOT = {"target": "cuda", "schedule": "slot"}
 gpu = pytest.mark.gpu
 
 
@@ -36,7 +37,7 @@ def test_it_compiles_and_fits(arch, tmp_path):
     card, paths = REFERENCE_DEVICES[arch], {}
     for name, tokens in {"qwen3": 1, "gpt-oss": 2, "float32": 9, "odd": 3, "formula": 1}.items():
         spec, transposed, *_ = LAYERS[name]
-        plan = make_plan(spec, card, Options(target="cuda"))
+        plan = make_plan(spec, card, Options(**SLOT))
         (kernel,) = executor.choose_kernels(plan, layouts_for(spec, transposed), card, tokens)
         paths[name] = tmp_path / f"{name}.cu"
         paths[name].write_text(kernel.source)
@@ -58,7 +59,7 @@ def test_a_dump_holds_one_file_for_the_router_and_the_experts(name, arch, tmp_pa
 
     x, matrix, bias, *experts = router_inputs(2, 160, BF16)
     given = (x, matrix, bias, test_shared.tensors(2, BF16))
-    moefuse.dump(layer, given, tmp_path, options={"target": "cuda", "arch": arch})
+    moefuse.dump(layer, given, tmp_path, options={**SLOT, "arch": arch})
     (source,) = tmp_path.glob("plan_0/tokens_*/*.cu")
     assert not list(tmp_path.glob("**/*.py"))
     assert all(part in source.read_text() for part in ("= row_largest<", "struct Shared {"))
@@ -73,8 +74,8 @@ def test_the_target_decides_the_kernels_and_the_candidates():
     for target, offered in {"cuda": {"cuda"}, "triton": {"triton"}}.items():
         plan = make_plan(spec, card, Options(target=target))
         kernels = {k for t in sizes for k in executor.choose_kernels(plan, layouts, card, t)}
-        assert {bool(kernel.cuda) for kernel in kernels} == {target == "cuda"}
-        assert target == "triton" or len(kernels) <= 5
+        in_cuda = {bool(kernel.cuda) for kernel in kernels if kernel.name != "moe_combine"}
+        assert in_cuda == {target == "cuda"}
         assert {each.base.target for each in families(Case(plan, layouts, card, 1))} == offered
     either = Case(make_plan(spec, card, Options()), layouts, card, 1)
     assert {each.base.target for each in families(either)} == {"cuda", "triton"}
@@ -83,6 +84,8 @@ def test_the_target_decides_the_kernels_and_the_candidates():
 def test_options_for_which_there_is_no_cuda_kernel_are_refused():
     with pytest.raises(ValueError, match="target='cuda' cannot go with finalize='scatter'"):
         Experts.random().run(target="cuda", finalize="scatter")
+    with pytest.raises(ValueError, match="target='cuda' cannot go with schedule='wide'"):
+        Experts.random(dtype=torch.float32).run(target="cuda", schedule="wide")
 
 
 def test_without_a_gpu_the_interpreter_runs_the_triton_kernels(launched):
@@ -92,7 +95,7 @@ def test_without_a_gpu_the_interpreter_runs_the_triton_kernels(launched):
 
 
 def run(layer, *arguments, **keywords):
-    return layer.run(*arguments, target="cuda", schedule="slot", **keywords)
+    return layer.run(*arguments, **SLOT, **keywords)
 
 
 @gpu
@@ -171,7 +174,7 @@ def test_ids_weights_and_logits_are_those_of_the_source(name, launched):
     turn = list(ROUTERS).index(name)
     given = router_inputs([5, 1, 3][turn % 3], [20, 160][turn // 2 % 2], DTYPES[turn % 2 * 2])
     function = routed(ROUTERS[name])
-    assert_same_routing(fused(function, *given, target="cuda")(*given), function(*given))
+    assert_same_routing(fused(function, *given, **SLOT)(*given), function(*given))
     assert launched[0] == "moe_slot"
 
 
@@ -186,7 +189,7 @@ def test_ids_weights_and_logits_are_those_of_the_source(name, launched):
 )
 def test_ways_to_make_the_logits(project, launched):
     function, given = routed(routers.renormalised, project), router_inputs(6, 24, BF16)
-    assert_same_routing(fused(function, *given, target="cuda")(*given), function(*given))
+    assert_same_routing(fused(function, *given, **SLOT)(*given), function(*given))
     assert launched[0] == "moe_slot"
 
 
@@ -195,7 +198,7 @@ def test_ties_take_the_lowest_ids_and_a_row_of_nan_gets_valid_ones():
     function = routed(functools.partial(routers.renormalised, k=6))
     given = router_inputs(4, 384, BF16)
     given[0][0], given[0][1] = 0, math.nan
-    ids = fused(function, *given, target="cuda")(*given)[1]
+    ids = fused(function, *given, **SLOT)(*given)[1]
     assert ids[:2].tolist() == [[0, 1, 2, 3, 4, 5]] * 2
     assert torch.equal(ids[2:], function(*given)[1][2:])
 
@@ -204,7 +207,7 @@ def test_ties_take_the_lowest_ids_and_a_row_of_nan_gets_valid_ones():
 @pytest.mark.parametrize("name", test_shared.EPILOGUES)
 def test_shared_experts_and_epilogues(name, launched):
     after, given = test_shared.EPILOGUES[name][0], test_shared.tensors()
-    module = fused(test_shared.layer(after), given, target="cuda")
+    module = fused(test_shared.layer(after), given, **SLOT)
     assert_close(module(given), test_shared.exact(after, given))
     assert launched == ["moe_slot"]
 
@@ -229,7 +232,7 @@ def test_weights_past_two_to_the_32():
 def test_chains_of_layers_on_two_streams_give_the_same_bits_each_time(captured):
     layer = Experts.random(2, 1024, 512, 16, 8, BF16)
     x, ids, weights, _, down = layer.arguments
-    options = {"activation": "identity", "target": "cuda"}
+    options = {"activation": "identity", **SLOT}
 
     def chain(after_each=lambda: None):
         out = x
