@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import moefuse
 from moefuse.codegen.assembler import assemble
+from moefuse.codegen.cuda.compiler import compile_cuda
 from moefuse.ir.device import REFERENCE_DEVICES
 from moefuse.ir.options import Options
 from moefuse.ir.spec import IdRule, Weighing
@@ -66,6 +67,12 @@ def test_a_dump_holds_one_file_for_the_router_and_the_experts(name, arch, tmp_pa
     assert f".target {arch}" in source.with_suffix(".ptx").read_text()
     report = json.loads(source.with_suffix(".json").read_text())
     assert (report["arch"], report["warps"]) == (arch, 8)
+
+
+def test_an_empty_log_is_not_written_into_a_shared_bytes_object():
+    assert compile_cuda("__global__ void kernel() {}", "kernel.cu", 90).log == ""
+    assert [bytes([number])[0] for number in range(256)] == list(range(256))
+    assert b"a b".split(b"a")[1][0] == ord(" ")
 
 
 def test_the_target_decides_the_kernels_and_the_candidates():

@@ -99,7 +99,7 @@ def test_a_dump_holds_graphs_plans_and_machine_code(dumped):
 def test_dumped_kernels_run_by_themselves(tmp_path):
     block = tiny_model("gpt_oss", dtype=torch.bfloat16, layers=1).model.layers[0].mlp
     x = torch.randn(1, 5, 32, device=DEVICE).bfloat16()
-    moefuse.dump(block, (x,), tmp_path)
+    moefuse.dump(block, (x,), tmp_path, options={"target": "triton"})
     paths = {path.name: str(path) for path in tmp_path.glob("plan_0/*/*.py")}
     assert {"moe_slot_up.py", "moe_sort.py", "moe_wide_down.py", "moe_combine.py"} <= paths.keys()
     # One process for all of them, in which moefuse cannot be imported.

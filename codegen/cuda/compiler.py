@@ -26,9 +26,9 @@ def compile_cuda(source: str, name: str, arch: int) -> Compiled:
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), 0, [], []))
 
     def output(kind: str) -> bytes:
-        data = b" " * checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program))
+        data = bytearray(checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
         checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, data))
-        return data
+        return bytes(data)
 
     # Hopper's matrix instructions are in its own target only.
     target = f"sm_{arch}{'a' if arch == 90 else ''}"
