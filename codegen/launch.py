@@ -22,7 +22,6 @@ class CudaLaunch(NamedTuple):
     blocks: sympy.Expr  # of the token count
     threads: int
     shared_bytes: int = 0  # dynamic
-    cluster: int = 1
     cooperative: bool = False
     dependent_launch: bool = False
 

@@ -17,7 +17,7 @@ from moefuse.ir.strategy import Finalize, Schedule, Sharing, Strategy, Target
 from moefuse.ir.wiring import Wiring
 from moefuse.passes.buffers import pack, required_buffers, router_buffers
 from moefuse.passes.costs import microseconds
-from moefuse.runtime import hopper
+from moefuse.runtime import cooperative, hopper
 
 # Costs are compared at these token counts, four to an octave, and crossovers bisected between.
 SAMPLED_TOKENS = sorted({round(2 ** (step / 4)) for step in range(4 * 20 + 1)})
@@ -107,6 +107,8 @@ def make_plan(spec: MoeSpec, device: Device, options: Options, transposed: bool 
         legal = _in_cuda(legal, spec, device, options)
     if options.batch_invariant and not tiles_agree(spec, device):
         legal = [each for each in legal if each.schedule is legal[0].schedule]
+    if options.target != Target.TRITON and cooperative.is_quickest(spec, device):
+        transposed = False  # that kernel reads either layout at full speed
     costs = {each: as_function(microseconds(spec, device, transposed, each)) for each in legal}
 
     pinned = _pinned(legal, options)

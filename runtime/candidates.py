@@ -30,19 +30,6 @@ THIN = [(64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 4, 3), (128, 64, 4, 4), (12
 WIDE = [(256, 64, 8, 4), (256, 64, 8, 3), (128, 64, 8, 3), (128, 64, 4, 3)]
 FLOAT32 = [(64, 32, 4, 3), (64, 32, 8, 3), (128, 32, 4, 3), (128, 32, 8, 3), (64, 64, 4, 3)]
 # fmt: on
-HOPPER: list[dict[str, Any]] = [
-    dict(rows=16, groups=1, slices=4),
-    dict(rows=32, groups=1, slices=3),
-    dict(rows=64, groups=1, slices=2),
-    dict(rows=32, slices=2),
-    dict(rows=96, slices=2),
-    dict(rows=144, stages=3),
-    dict(rows=144, stages=3, cluster=2),
-    dict(rows=176, stages=3),
-    dict(rows=176),
-    dict(rows=176, overlaps=True),
-    dict(rows=176, overlaps=True, cluster=2),
-]
 
 
 class Family(NamedTuple):
@@ -148,7 +135,7 @@ def _cuda_tiled(case: Case, up: Problem, down: Problem) -> Iterator[Family]:
     if not case.suits_hopper_gemm:
         return
     base = hopper.own_tactic(case.plan.spec, case.gpu, case.tokens)
-    first, second = ([hopper.tile(case.gpu, p.depth, **s) for s in HOPPER] for p in (up, down))
+    first, second = ([hopper.tile(s, p.depth, case.gpu) for s in hopper.SHAPES] for p in (up, down))
     yield Family(
         base,
         {

@@ -65,11 +65,12 @@ class Case(NamedTuple):
     @property
     def default(self) -> Tactic:
         spec, regime = self.plan.spec, self.regime
-        if self.may_be_cooperative and self.plan.options.target == Target.CUDA:
+        forced = self.plan.options.target == Target.CUDA
+        if self.may_be_cooperative and (forced or cooperative.is_quickest(spec, self.gpu)):
             return self.complete(cooperative.own_tactic(spec, self.layouts, self.gpu, self.tokens))
         if self.suits_hopper_gemm:
             return self.complete(hopper.own_tactic(spec, self.gpu, self.tokens))
-        if self.plan.options.target == Target.CUDA and not interpreting():
+        if forced and not interpreting():
             raise ValueError(
                 f"target='cuda' has no {regime.schedule} kernels for this call: they need an sm_90 "
                 "GPU, and weights whose rows are aligned to 16 bytes. Add schedule='slot'"

@@ -99,9 +99,6 @@ def _config(shape: CudaLaunch) -> Any:
         attribute("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
     if shape.cooperative:
         attribute("COOPERATIVE").cooperative = 1
-    if shape.cluster > 1:
-        cluster = attribute("CLUSTER_DIMENSION").clusterDim
-        cluster.x, cluster.y, cluster.z = shape.cluster, 1, 1
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = shape.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from moefuse.codegen.cuda.gemm import GROUP_ROWS, LINE, SHARED_BYTES, spare_bytes
 from moefuse.ir.device import Device
@@ -11,10 +12,30 @@ from moefuse.ir.spec import MoeSpec
 from moefuse.ir.strategy import Finalize, Sharing, Target
 from moefuse.ir.tactic import MIN_TILE_ROWS, Tactic, Tile
 
-MOST_STAGES = 6
-TALLEST = 176  # the registers hold no more sums, and shared memory then still has four stages
-TALLEST_STAGED = 144  # the outputs of a whole tile fit beside three stages
 MANY_SLOTS = 8192  # past this, a launch to count them pays for itself
+TALLEST = 176  # the registers hold the sums of no more rows
+
+
+class Shape(NamedTuple):
+    rows: int
+    groups: int  # of warps, with 128 weight rows each
+    slices: int  # of 64 deep, in each stage
+    read_once: bool = False
+    stages: int = 6  # or as many as fit
+
+
+# While memory is the limit, it pays to read longer runs of each weight row, and in smaller jobs.
+FEW_ROWS = Shape(64, groups=1, slices=2, read_once=True)
+STREAMING = Shape(TALLEST, groups=2, slices=2, read_once=True)
+ONE_TILE = Shape(TALLEST, groups=2, slices=2)
+MANY_TILES = Shape(TALLEST, groups=2, slices=1)
+MANY_OUTPUTS = MANY_TILES._replace(stages=3)  # the fourth stage's room holds outputs as they drain
+SHAPES = [
+    *(FEW_ROWS, STREAMING, ONE_TILE, MANY_TILES, MANY_OUTPUTS),
+    Shape(16, groups=1, slices=4, read_once=True),
+    Shape(96, groups=2, slices=2, read_once=True),
+    Shape(144, groups=2, slices=1, stages=3),
+]
 
 
 def suits_layer(spec: MoeSpec, gpu: Device) -> bool:
@@ -42,42 +63,32 @@ def suits_call(spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device) -> 
     )
 
 
-def tile(
-    gpu: Device,
-    depth: int,
-    rows: int,
-    groups: int = 2,
-    slices: int = 1,
-    cluster: int = 1,
-    stages: int = MOST_STAGES,
-    overlaps: bool = False,
-) -> Tile:
-    """With as many of `stages` as fit, for a projection of this depth."""
+def tile(shape: Shape, depth: int, gpu: Device) -> Tile:
+    """For a projection of this depth."""
     made = Tile(
-        columns=GROUP_ROWS * groups,
-        depth=LINE * min(slices, math.ceil(depth / LINE)),
-        warps=4 * groups,
-        stages=stages,
-        persistent=gpu.processors // cluster * cluster,
-        rows=rows,
-        cluster=cluster,
-        overlaps=overlaps,
+        columns=GROUP_ROWS * shape.groups,
+        depth=LINE * min(shape.slices, math.ceil(depth / LINE)),
+        warps=4 * shape.groups,
+        stages=shape.stages,
+        persistent=gpu.processors,
+        rows=shape.rows,
+        read_once=shape.read_once,
     )
-    while spare_bytes(made) < 2 * MIN_TILE_ROWS * made.columns:
+    while spare_bytes(made) < 2 * MIN_TILE_ROWS * made.columns:  # one piece of the outputs
         made = replace(made, stages=made.stages - 1)
     return made
 
 
 def own_tactic(spec: MoeSpec, gpu: Device, tokens: int) -> Tactic:
-    """That of the routed experts."""
+    """That of the routed experts. Tiles are far taller than the mean, for the popular ones."""
     slots = tokens * spec.top_k
-    rows = slots / spec.experts
-    # While memory is the limit, what counts is to read long runs of each weight row.
-    if rows <= 4 or tokens <= MIN_TILE_ROWS:
-        up, down = (tile(gpu, depth, 16, groups=1, slices=4) for depth in (spec.hidden, spec.width))
-    elif rows <= 40:
-        up, down = (tile(gpu, depth, 96, slices=2) for depth in (spec.hidden, spec.width))
+    if (rows := slots / spec.experts) <= 14:
+        up = down = FEW_ROWS
+    elif rows <= 64:
+        up = down = STREAMING
+    elif rows <= 160:
+        up = down = ONE_TILE
     else:
-        up = tile(gpu, spec.hidden, TALLEST, overlaps=rows > TALLEST)
-        down = tile(gpu, spec.width, TALLEST_STAGED, cluster=2 if rows > TALLEST else 1, stages=3)
-    return Tactic(up, down, dependent_launch=True, precount=slots > MANY_SLOTS, target=Target.CUDA)
+        up, down = MANY_TILES, MANY_OUTPUTS
+    tiles = tile(up, spec.hidden, gpu), tile(down, spec.width, gpu)
+    return Tactic(*tiles, dependent_launch=True, precount=slots > MANY_SLOTS, target=Target.CUDA)

@@ -38,13 +38,13 @@ def test_random_shapes_with_skewed_routing(seed):
     assert_close(layer.run(layout, seed % 8 < 4, schedule="wide"), layer.expected())
 
 
-@pytest.mark.parametrize("cluster", [1, 2])
-def test_every_height_of_an_expert(cluster):
+@pytest.mark.parametrize("shape", [hopper.FEW_ROWS, hopper.MANY_TILES])
+def test_every_height_of_an_expert(shape):
     heights = torch.arange(370, device=DEVICE)
     layer = Experts.random(int(heights.sum()), 136, 72, len(heights), 1, torch.bfloat16)
     layer.ids[torch.randperm(len(layer.x)), 0] = torch.repeat_interleave(heights)
     case, tensors = case_of(layer, schedule="wide")
-    up, down = (hopper.tile(case.gpu, depth, 176, cluster=cluster) for depth in (136, 72))
+    up, down = (hopper.tile(shape, depth, case.gpu) for depth in (136, 72))
     out = Launcher(case.plan, tensors, replace(case.default, up=up, down=down))(tensors)
     expected = layer.expected(torch.mul)
     assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.02

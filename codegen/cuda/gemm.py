@@ -153,8 +153,7 @@ def gemm_kernel(layer: Layer, side: Side, summary: str) -> Kernel:
         ROWS=tile.rows,
         SLICES=tile.depth // LINE,
         STAGES=tile.stages,
-        CLUSTER=tile.cluster,
-        OVERLAPS=tile.overlaps,
+        READ_ONCE=tile.read_once,
         PIECE_ROWS=piece_rows,
         STAGING_BYTES=staging_bytes,
         SHARED_BYTES=shared_bytes,
@@ -170,7 +169,6 @@ def gemm_kernel(layer: Layer, side: Side, summary: str) -> Kernel:
         blocks=sympy.S(tile.persistent),
         threads=32 * (4 + tile.warps),
         shared_bytes=shared_bytes,
-        cluster=tile.cluster,
         dependent_launch=layer.tactic.dependent_launch,
     )
     return entry.finish("\n".join(body), launch)

@@ -16,7 +16,6 @@ SORT_SLOTS = 512  # the least that earn a block of their own
 
 def sort_kernels(layer: Layer) -> list[Kernel]:
     spec, precount = layer.spec, layer.tactic.precount
-    up, down = layer.tactic.up, layer.tactic.down
     below = {IdRule.DROP: "-1", IdRule.CLAMP: "0", IdRule.WRAP: "max(id + EXPERTS, -1ll)"}
     above = "EXPERTS - 1" if spec.ids_above is IdRule.CLAMP else "-1"
     expert = f"id < 0 ? {below[spec.ids_below]} : id < EXPERTS ? id : {above}"
@@ -27,8 +26,8 @@ def sort_kernels(layer: Layer) -> list[Kernel]:
         EXPERTS=spec.experts,
         THREADS=SORT_THREADS,
         PRECOUNTED=precount,
-        UP_SPAN=up.rows * up.cluster,
-        DOWN_SPAN=down.rows * down.cluster,
+        UP_ROWS=layer.tactic.up.rows,
+        DOWN_ROWS=layer.tactic.down.rows,
     )
     blocks = sympy.Min(SORT_PROGRAMS // 2, sympy.ceiling(T * spec.top_k / SORT_SLOTS))
     launch = CudaLaunch(

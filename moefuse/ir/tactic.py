@@ -29,8 +29,7 @@ class Tile:
     persistent: int = 0  # this many programs loop over the tiles; 0 gives each tile its own
     # Only the CUDA grouped GEMM has these.
     rows: int = 0  # the most in one tile
-    cluster: int = 1  # blocks that share one fetch of the weights
-    overlaps: bool = False  # a step's products start before those of the last one end
+    read_once: bool = False  # L2 gives up the weights first
 
 
 @dataclass(frozen=True)

@@ -24,15 +24,8 @@ template <class G> struct Multiplier {
 
     __device__ Multiplier(const G& operands, int group) : operands(operands), group(group) {}
 
-    static __device__ void release(Stage stage) {
-        const int lane = threadIdx.x % 32;
-        if (G::CLUSTER == 1 && lane == 0) stage.empty().arrive();
-        if (G::CLUSTER > 1 && lane < G::CLUSTER) stage.empty().arrive_in_block(lane);
-    }
-
     template <int HEIGHT> __device__ __forceinline__ void multiply() {
-        constexpr int WEIGHT_STEP = G::TRANSPOSED ? 16 * LINE_BYTES : 32;  // to the next 16 of depth
-        Stage previous;
+        constexpr int WEIGHT_STEP = G::TRANSPOSED ? 16 * LINE_BYTES : 32;  // for 16 of depth
 #pragma unroll 1
         for (int step = 0; step < L::STEPS; ++step, stage.advance()) {
             stage.full().wait(stage.lap);
@@ -45,13 +38,9 @@ template <class G> struct Multiplier {
                             panels.at(slice + panel * PANEL_BYTES + k * WEIGHT_STEP),
                             rows.at(slice + k * 32), step > 0 || each > 1);
             }
-            commit_products();
-            await_products<G::OVERLAPS>();
-            if (!G::OVERLAPS) release(stage);
-            else if (step > 0) release(previous);
-            previous = stage;
+            await_products();  // meanwhile the other group keeps the tensor cores busy
+            if (threadIdx.x % 32 == 0) stage.empty().arrive();
         }
-        if (G::OVERLAPS) await_products<0>(), release(previous);
 #pragma unroll
         for (int i = 0; i < HEIGHT / 2; ++i) pin(sums[0][i]), pin(sums[1][i]);
     }
@@ -103,7 +92,8 @@ template <class G> struct Multiplier {
 #pragma unroll
         for (int each = 0; each < 4; ++each) {
             const int j = row / 8 + each / 2, h = each % 2;
-            four.pairs[each] = pack<typename G::Number>(output(line, j, h, 0), output(line, j, h, 1));
+            const float low = output(line, j, h, 0), high = output(line, j, h, 1);
+            four.pairs[each] = pack<typename G::Number>(low, high);
         }
         return four;
     }
@@ -127,10 +117,10 @@ __device__ void grouped_gemm(const G& operands, const Loader<G>& loader, Sink si
     if (threadIdx.x < G::STAGES) {
         const typename L::Stage stage = {int(threadIdx.x)};
         stage.full().init(1 + GROUP_THREADS);
-        stage.empty().init(4 * G::GROUPS * G::CLUSTER);
+        stage.empty().init(4 * G::GROUPS);
     }
     if (threadIdx.x < CLAIMS) L::control().claims[threadIdx.x] = 0;
-    sync_cluster<G::CLUSTER>();
+    __syncthreads();
 
     // Three groups start with 168 registers for each thread, which is too few for tall tiles.
     constexpr bool REBALANCES = G::GROUPS == 2 && G::ROWS > 96;
@@ -141,5 +131,4 @@ __device__ void grouped_gemm(const G& operands, const Loader<G>& loader, Sink si
         if constexpr (REBALANCES) take_registers<224>();
         Multiplier<G>(operands, group - 1).run(sink);
     }
-    if constexpr (G::CLUSTER > 1) sync_cluster<G::CLUSTER>();  // the other block still signals this
 }

@@ -11,23 +11,6 @@ __device__ inline uint32 shared_address(const void* pointer) {
     return uint32(__cvta_generic_to_shared(pointer));
 }
 
-// The same address in another block of the cluster.
-__device__ inline uint32 in_block(uint32 address, int rank) {
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-    return address;
-}
-
-__device__ inline void post_in_block(volatile int& cell, int rank, int value) {
-    const uint32 address = in_block(shared_address(const_cast<int*>(&cell)), rank);
-    asm volatile("st.relaxed.cluster.shared::cluster.b32 [%0], %1;"
-                 ::"r"(address), "r"(value) : "memory");
-}
-
-template <int CLUSTER> __device__ inline void sync_cluster() {
-    if constexpr (CLUSTER == 1) __syncthreads();
-    else asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
-}
-
 __device__ inline void sync_group(int group) {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(GROUP_THREADS) : "memory");
 }
@@ -38,7 +21,8 @@ __device__ inline int uniform(int value) { return __shfl_sync(WHOLE_WARP, value,
 // One thread of the warp, always the same.
 __device__ inline bool elected() {
     int result;
-    asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}" : "=r"(result));
+    asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}"
+                 : "=r"(result));
     return result;
 }
 
@@ -61,20 +45,18 @@ struct Barrier {
     __device__ void arrive() const {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
     }
-    __device__ void arrive_in_block(int rank) const {
-        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
-                     ::"r"(in_block(address, rank)) : "memory");
-    }
     __device__ void arrive_expecting(int bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                      ::"r"(address), "r"(bytes) : "memory");
     }
     __device__ void arrive_after_own_copies() const {
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+                     ::"r"(address) : "memory");
     }
     __device__ void wait(uint32 parity) const {
         asm volatile("{\n.reg .pred done;\nagain:\n"
-                     "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra again;\n}"
+                     "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                     "@!done bra again;\n}"
                      ::"r"(address), "r"(parity) : "memory");
     }
 };
@@ -90,20 +72,23 @@ struct Box {
     const TensorMap* map;
     int x, y, z;
 
-    // Every block of the cluster gets it, at the same address.
-    template <int CLUSTER> __device__ void load(uint32 target, Barrier landed) const {
+    template <bool READ_ONCE> __device__ void load(uint32 target, Barrier landed) const {
 #define LOAD_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        if constexpr (CLUSTER == 1)
+        if constexpr (READ_ONCE) {
+            uint64 policy;
+            asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+            asm volatile(LOAD_BOX ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                         ::"r"(target), "l"(map), "r"(x), "r"(y), "r"(z), "r"(landed.address),
+                         "l"(policy) : "memory");
+        } else {  // an explicit evict_normal is slower than no hint
             asm volatile(LOAD_BOX " [%0], [%1, {%2, %3, %4}], [%5];"
                          ::"r"(target), "l"(map), "r"(x), "r"(y), "r"(z), "r"(landed.address)
                          : "memory");
-        else
-            asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                         ::"r"(target), "l"(map), "r"(x), "r"(y), "r"(z), "r"(landed.address),
-                         "h"(short((1 << CLUSTER) - 1)) : "memory");
+        }
     }
     __device__ void store(uint32 source) const {
-        asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+        asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group "
+                     "[%0, {%1, %2, %3}], [%4];"
                      ::"l"(map), "r"(x), "r"(y), "r"(z), "r"(source) : "memory");
     }
 };
@@ -120,7 +105,9 @@ template <int PENDING> __device__ inline void await_stores() {
 }
 
 // Between a thread's writes to shared memory and a store of them.
-__device__ inline void show_to_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void show_to_stores() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 template <class Number> __device__ inline uint32 pack(float low, float high) {
     uint32 pair;
@@ -160,12 +147,8 @@ struct Operand {
 
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ inline void commit_products() {
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-template <int PENDING> __device__ inline void await_products() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+__device__ inline void await_products() {
+    asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
 // The compiler does not know that a product writes its sums late. This keeps their uses below.

@@ -3,17 +3,17 @@
 
 #include "basics.cuh"
 
-// An expert's rows are cut into equal spans, each as tall as one cluster can take.
-struct alignas(16) Span {
+// An expert has one for each of the equal tiles that its rows are cut into.
+struct alignas(16) Entry {
     int expert, first_row, rows;  // of the whole expert
-    int index;                    // among the expert's spans
+    int tile;                     // among its own
 };
 
 struct alignas(16) JobTable {
-    int spans;
+    int tiles;
     int claimed;  // jobs that blocks have taken, beyond the first of each
 
-    __device__ Span& span(int index) { return reinterpret_cast<Span*>(this + 1)[index]; }
+    __device__ Entry& entry(int index) { return reinterpret_cast<Entry*>(this + 1)[index]; }
 };
 
 // One block of columns of one tile of sorted rows.

@@ -13,37 +13,31 @@ template <class G> struct Loader {
     JobTable* table;
 
     static constexpr int COLUMN_BLOCKS = ceil_div(G::COLUMNS, L::JOB_COLUMNS);
-    static constexpr int BAND = 12 / G::CLUSTER;
+    static constexpr int BAND = 12;
     static constexpr int PASSES = G::ROWS / 16;  // eight threads copy each line
 
-    static __device__ int rank() { return blockIdx.x % G::CLUSTER; }
-
-    // Jobs go through a band of an expert's spans column by column, so both operands stay in L2.
-    static __device__ Job find_job(const Span& span, int number) {
-        const int spans = ceil_div(span.rows, G::CLUSTER * G::ROWS);
-        const int band = span.index / BAND * BAND, band_spans = min(BAND, spans - band);
-        const uint32 within = (span.index - band) * COLUMN_BLOCKS + number % COLUMN_BLOCKS;
-        const int tile = (band + within % band_spans) * G::CLUSTER + rank();
-        const uint32 grains = ceil_div(span.rows, GRAIN), tiles = spans * G::CLUSTER;
+    // Jobs go through a band of an expert's tiles column by column, so both operands stay in L2.
+    static __device__ Job find_job(const Entry& entry, int number) {
+        const uint32 tiles = ceil_div(entry.rows, G::ROWS), grains = ceil_div(entry.rows, GRAIN);
+        const uint32 band = entry.tile / BAND * BAND, band_tiles = min(BAND, tiles - band);
+        const uint32 within = (entry.tile - band) * COLUMN_BLOCKS + number % COLUMN_BLOCKS;
+        const int tile = band + within % band_tiles, column = within / band_tiles * L::JOB_COLUMNS;
         const int least = grains / tiles, taller = grains % tiles;
         const int start = (tile * least + min(tile, taller)) * GRAIN;
-        const int height = min((least + (tile < taller)) * GRAIN, span.rows - start);
-        const int column = within / band_spans * L::JOB_COLUMNS;
-        return {span.expert, span.first_row + start, max(height, 0), column};
+        const int height = min((least + (tile < taller)) * GRAIN, entry.rows - start);
+        return {entry.expert, entry.first_row + start, height, column};
     }
 
-    // The blocks of a cluster share the weights, and each fetches its part of them for all.
     __device__ void load_weights(const Job& job, Stage stage, int step) const {
-        constexpr int OWN = L::PANELS / G::CLUSTER;
         stage.full().arrive_expecting(G::SLICES * L::PANELS * PANEL_BYTES);
 #pragma unroll
-        for (int box = 0; box < OWN * G::SLICES; ++box) {  // in the order of memory
-            const int panel = rank() * OWN + (G::TRANSPOSED ? box % OWN : box / G::SLICES);
-            const int slice = G::TRANSPOSED ? box / OWN : box % G::SLICES;
+        for (int box = 0; box < L::PANELS * G::SLICES; ++box) {  // in the order of memory
+            const int panel = G::TRANSPOSED ? box % L::PANELS : box / G::SLICES;
+            const int slice = G::TRANSPOSED ? box / L::PANELS : box % G::SLICES;
             const int row = L::weight_row(job.column, panel), k = (step * G::SLICES + slice) * LINE;
             const TensorMap* map = panel % 2 ? odd_panels : even_panels;
             const Box source = {map, G::TRANSPOSED ? row : k, G::TRANSPOSED ? k : row, job.expert};
-            source.load<G::CLUSTER>(stage.panel(slice, panel), stage.full());
+            source.load<G::READ_ONCE>(stage.panel(slice, panel), stage.full());
         }
     }
 
@@ -68,8 +62,7 @@ template <class G> struct Loader {
     // One thread has claimed the job after `number`. Numbers only rise, so a stale one shows.
     static __device__ int share_claim(int claimed, int number, int turn) {
         volatile int& posted = L::control().claims[turn % CLAIMS];
-        if (threadIdx.x == 0 && rank() == 0)
-            for (int block = 0; block < G::CLUSTER; ++block) post_in_block(posted, block, claimed);
+        if (threadIdx.x == 0) posted = claimed;
         __syncwarp();
         while (posted <= number) {}
         return uniform(posted);
@@ -85,13 +78,13 @@ template <class G> struct Loader {
         constexpr int LEAD = G::SLICES == 1 ? 2 : 1;
         constexpr int CLAIM_STEP = L::STEPS > 2 * LEAD ? L::STEPS - 2 * LEAD - 1 : 0;
         constexpr int LOOKUP_STEP = L::STEPS > LEAD ? L::STEPS - LEAD : 0;
-        const int jobs = table->spans * COLUMN_BLOCKS, clusters = gridDim.x / G::CLUSTER;
-        int number = blockIdx.x / G::CLUSTER;
-        Span span;
-        if (number < jobs) span = table->span(number / COLUMN_BLOCKS);
+        const int jobs = table->tiles * COLUMN_BLOCKS;
+        int number = blockIdx.x;
+        Entry entry;
+        if (number < jobs) entry = table->entry(number / COLUMN_BLOCKS);
         Stage stage;
         for (int turn = 0, claim = 0; number < jobs; ++turn) {
-            const Job job = find_job(span, number);
+            const Job job = find_job(entry, number);
             int slots[PASSES];
 #pragma unroll
             for (int pass = 0; pass < PASSES; ++pass) {
@@ -106,11 +99,10 @@ template <class G> struct Loader {
                     load_weights(job, stage, step);
                 }
                 load_rows(slots, stage, step);
-                if (step == CLAIM_STEP && threadIdx.x == 0 && rank() == 0)
-                    claim = atomicAdd(&table->claimed, 1);
+                if (step == CLAIM_STEP && threadIdx.x == 0) claim = atomicAdd(&table->claimed, 1);
                 if (step == LOOKUP_STEP) {
-                    number = share_claim(clusters + claim, number, turn);
-                    if (number < jobs) span = table->span(number / COLUMN_BLOCKS);
+                    number = share_claim(gridDim.x + claim, number, turn);
+                    if (number < jobs) entry = table->entry(number / COLUMN_BLOCKS);
                 }
             }
         }

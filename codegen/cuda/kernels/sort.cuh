@@ -12,7 +12,9 @@ template <class S> struct SlotSort {
     int* counts;  // [blocks, experts], if a launch of `count` goes ahead
 
     // Block b places the slots from first_slot(b) up to the next block's.
-    __device__ int first_slot(int block) const { return min(block * ceil_div(slots, gridDim.x), slots); }
+    __device__ int first_slot(int block) const {
+        return min(block * ceil_div(slots, gridDim.x), slots);
+    }
 
     // Call visit(slot, expert) for these slots. One that is dropped has a negative expert.
     template <class Visit> __device__ void each_slot(int first, int end, Visit visit) const {
@@ -24,7 +26,8 @@ template <class S> struct SlotSort {
                 loaded[i] = slot + i * S::THREADS < end ? ids[slot + i * S::THREADS] : 0;
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; ++i)
-                if (slot + i * S::THREADS < end) visit(slot + i * S::THREADS, S::expert_of(loaded[i]));
+                if (slot + i * S::THREADS < end)
+                    visit(slot + i * S::THREADS, S::expert_of(loaded[i]));
         }
     }
 
@@ -88,12 +91,12 @@ template <class S> struct SlotSort {
     __device__ void sort(int* order, int* places, int* up_jobs, int* down_jobs) const {
         extern __shared__ int counters[];
         int *earlier = counters, *rows = earlier + S::EXPERTS;
-        int *first_row = rows + S::EXPERTS, *first_span = first_row + S::EXPERTS;  // of each GEMM
+        int *first_row = rows + S::EXPERTS, *first_tile = first_row + S::EXPERTS;  // of each GEMM
         const auto table = [&](int gemm) -> JobTable& {
             return *reinterpret_cast<JobTable*>(gemm ? down_jobs : up_jobs);
         };
-        const auto spans = [&](int gemm, int expert) {
-            return gemm ? ceil_div(rows[expert], S::DOWN_SPAN) : ceil_div(rows[expert], S::UP_SPAN);
+        const auto tiles = [&](int gemm, int expert) {
+            return gemm ? ceil_div(rows[expert], S::DOWN_ROWS) : ceil_div(rows[expert], S::UP_ROWS);
         };
 
         begin(counters, 2 * S::EXPERTS);
@@ -103,7 +106,8 @@ template <class S> struct SlotSort {
             rows[expert] += earlier[expert];
         __syncthreads();
         if (const int warp = threadIdx.x / 32; warp < 2) {
-            const int total = scan(first_span + warp * S::EXPERTS, [&](int e) { return spans(warp, e); });
+            const auto size = [&](int expert) { return tiles(warp, expert); };
+            const int total = scan(first_tile + warp * S::EXPERTS, size);
             if (threadIdx.x % 32 == 0 && blockIdx.x == 0) table(warp) = {total, 0};
         } else if (warp == 2) {
             scan(first_row, [&](int expert) { return rows[expert]; });
@@ -112,8 +116,8 @@ template <class S> struct SlotSort {
 
         for (int task = threadIdx.x; task < 2 * S::EXPERTS; task += S::THREADS) {
             const int expert = task % S::EXPERTS, gemm = task / S::EXPERTS;
-            for (int index = blockIdx.x; index < spans(gemm, expert); index += gridDim.x)
-                table(gemm).span(first_span[task] + index) =
+            for (int index = blockIdx.x; index < tiles(gemm, expert); index += gridDim.x)
+                table(gemm).entry(first_tile[task] + index) =
                     {expert, first_row[expert], rows[expert], index};
         }
         each_slot(first_slot(blockIdx.x), first_slot(blockIdx.x + 1), [&](int slot, int expert) {

@@ -27,8 +27,9 @@ template <class G> struct WarpSink {
                 __syncwarp();
                 const uint4 eight = staged[token / 8 * 16 + half * 8 + token % 8];
                 __syncwarp();
+                auto* cells = target + int64(row) * G::COLUMNS + line * LINE;
                 if (row + token < job.height && column + line * LINE < G::COLUMNS)
-                    *reinterpret_cast<uint4*>(target + int64(row) * G::COLUMNS + line * LINE) = eight;
+                    *reinterpret_cast<uint4*>(cells) = eight;
             }
         }
     }
@@ -55,8 +56,8 @@ template <class G> struct TmaSink {
         for (int first = 0; first < G::ROWS; first += G::PIECE_ROWS) {
             if (first >= job.height) break;
             const auto staged = [&](int line, int row) {
-                const int offset = (line * G::PIECE_ROWS + row - first) * LINE_BYTES;
-                return shared_address(L::staging()) + (group * PIECES + piece) * PIECE_BYTES + offset;
+                const char* start = L::staging() + (group * PIECES + piece) * PIECE_BYTES;
+                return shared_address(start) + (line * G::PIECE_ROWS + row - first) * LINE_BYTES;
             };
             if (leads && elected()) await_stores<PIECES - 1>();
             sync_group(group);
@@ -72,11 +73,11 @@ template <class G> struct TmaSink {
             if (leads && elected()) {
                 // The map has two row dimensions. The box overhangs the first by the rows to drop.
                 const int rows = min(G::PIECE_ROWS, job.height - first);
+                const int end = job.first_row + first + rows;
 #pragma unroll
                 for (int line = 0; line < L::GROUP_LINES; ++line) {
                     const int column = job.column + (group * L::GROUP_LINES + line) * LINE;
-                    const Box target = {map, column, G::PIECE_ROWS - rows, job.first_row + first + rows};
-                    target.store(staged(line, first));
+                    Box{map, column, G::PIECE_ROWS - rows, end}.store(staged(line, first));
                 }
                 commit_stores();
             }
