@@ -72,7 +72,8 @@ def _report(path: Path, arch: int, cubin: bytes, ptx: str, dynamic_bytes: int, w
         binary.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-    static_bytes = int(usage["SHARED"]) if path.suffix == ".cu" else 0
+    reserved = 1024 if arch >= 90 else 0  # listed with a kernel's own, but outside a block's limit
+    static_bytes = max(0, int(usage["SHARED"]) - reserved) if path.suffix == ".cu" else 0
     report = {
         "arch": f"sm_{arch}",
         "registers": int(usage["REG"]),

@@ -90,7 +90,8 @@ def test_a_dump_holds_graphs_plans_and_machine_code(dumped):
     assert Plan.from_json((dumped / "plan_0" / "plan.json").read_text()).spec.experts == 128
     (wide,) = dumped.glob("plan_0/*_wide/moe_wide_up.ptx")
     assert "wgmma" in wide.read_text()
-    kernels = list(dumped.glob("plan_0/*/*.py"))
+    kernels = [path for path in dumped.glob("plan_0/*/*") if path.suffix in (".py", ".cu")]
+    assert {"moe_slot.cu", "moe_wide_up.cu", "moe_combine.py"} <= {path.name for path in kernels}
     assert len(kernels) >= 10
     for kernel in kernels:
         assert json.loads(kernel.with_suffix(".json").read_text())["registers"] > 0

@@ -67,7 +67,9 @@ def test_every_tile_height_with_skewed_routing(schedule, tokens):
 def test_the_persistent_down_projection(hidden, transposed, launched):
     layer = Experts.random(230, hidden, 72, 2, 2, torch.bfloat16, biases=True)
     layer.ids[:25, 0] = 1
-    assert_close(layer.run(transposed=transposed, schedule="wide"), layer.expected())
+    assert_close(
+        layer.run(transposed=transposed, schedule="wide", target="triton"), layer.expected()
+    )
     assert launched == kernels_of("wide")
 
 

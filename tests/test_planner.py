@@ -44,8 +44,8 @@ def test_crossovers_move_with_the_device():
 
 
 def test_transposed_weights_leave_the_slot_schedule_sooner():
-    plain = plan_of(QWEN3)
-    transposed = make_plan(QWEN3, plain.device, Options(), transposed=True)
+    plain = plan_of(QWEN3, target="triton")
+    transposed = make_plan(QWEN3, plain.device, plain.options, transposed=True)
     assert first_token_of("thin", transposed) < first_token_of("thin", plain)
 
 
