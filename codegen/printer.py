@@ -8,9 +8,19 @@ from moefuse.ir.formula import Formula, Operand, Step
 
 LINE_WIDTH = 88  # leaves room for the indentation that callers add
 
-TEMPLATES = {
+# C++ spells these alike.
+INFIX = {
     "add": "{} + {}",
     "sub": "{} - {}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "gt": "{} > {}",
+    "ge": "{} >= {}",
+    "eq": "{} == {}",
+    "ne": "{} != {}",
+}
+TEMPLATES = {
+    **INFIX,
     "mul": "{} * {}",
     "div": "{} / {}",
     "pow": "power({}, {})",
@@ -32,12 +42,6 @@ TEMPLATES = {
     "tanh": "tanh({})",
     "erf": "tl.erf({})",
     "sigmoid": "tl.sigmoid({})",
-    "lt": "{} < {}",
-    "le": "{} <= {}",
-    "gt": "{} > {}",
-    "ge": "{} >= {}",
-    "eq": "{} == {}",
-    "ne": "{} != {}",
     "and": "{} & {}",
     "or": "{} | {}",
     "not": "~{}",

@@ -26,7 +26,13 @@ def split_options(
             f"unknown option {min(unknown)!r}: expected one of {', '.join(Options.names())}, "
             "mode, or an option of Inductor"
         )
-    return Options(**ours), torch_internals.inductor_settings(mode, theirs)
+    settings = torch_internals.inductor_settings(mode, theirs)
+    if settings.get("cpp_wrapper"):
+        raise ValueError(
+            "cpp_wrapper=True cannot go with moefuse, because Inductor's C++ cannot call its "
+            "operators: use mode='reduce-overhead' to cut the host's cost"
+        )
+    return Options(**ours), settings
 
 
 class Backend:

@@ -162,3 +162,8 @@ def test_fuse_as_a_backend_takes_a_view_of_any_size():
     for rows in (5, 6):
         x = torch.randn(rows, 8, device=DEVICE).chunk(2, -1)[0]
         assert_close(compiled(x), x.sin())
+
+
+def test_the_cpp_wrapper_is_refused_by_name():
+    with pytest.raises(ValueError, match="cpp_wrapper=True cannot go with moefuse"):
+        moefuse.explain(torch.neg, torch.ones(1), options={"cpp_wrapper": True})

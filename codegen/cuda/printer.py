@@ -5,12 +5,11 @@ from collections.abc import Mapping
 
 import numpy
 
-from moefuse.codegen.printer import indent
+from moefuse.codegen.printer import INFIX, indent
 from moefuse.ir.formula import Formula, Operand, Step
 
 TEMPLATES = {
-    "add": "{} + {}",
-    "sub": "{} - {}",
+    **INFIX,
     "mul": "__fmul_rn({}, {})",  # never merged with a sum, so every tile rounds alike
     "div": "quick_divide({}, {})",
     "pow": "powf({}, {})",
@@ -32,12 +31,6 @@ TEMPLATES = {
     "tanh": "tanhf({})",
     "erf": "erff({})",
     "sigmoid": "quick_sigmoid({})",
-    "lt": "{} < {}",
-    "le": "{} <= {}",
-    "gt": "{} > {}",
-    "ge": "{} >= {}",
-    "eq": "{} == {}",
-    "ne": "{} != {}",
     "and": "{} && {}",
     "or": "{} || {}",
     "not": "!({})",
