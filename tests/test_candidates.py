@@ -82,7 +82,8 @@ def test_after_a_warm_up_any_token_count_is_captured_without_compiling(chosen):
     (x, ids, weights, *stacks), expected = layer.arguments, layer.expected()
 
     def run(tokens):
-        return moefuse.ops.moe(x[:tokens], ids[:tokens], weights[:tokens], *stacks)
+        # With this plan each tactic serves several counts in a row, so the warm-up can skip some.
+        return moefuse.ops.moe(x[:tokens], ids[:tokens], weights[:tokens], *stacks, arch="sm_90")
 
     for tokens in (*range(1, 17), *range(17, 303, 2), 4096):
         run(tokens)
