@@ -5,8 +5,9 @@ from typing import NamedTuple
 import sympy
 import torch
 
-from moefuse.codegen.cuda.module import CUDA_TYPES, CudaEntry, constants
+from moefuse.codegen.cuda.module import CUDA_TYPES, CudaEntry
 from moefuse.codegen.cuda.printer import print_activation
+from moefuse.codegen.cuda.record import Record
 from moefuse.codegen.cuda.wgmma import print_product
 from moefuse.codegen.launch import CudaLaunch, Kernel, TensorMap
 from moefuse.codegen.layer import Layer, Side
@@ -69,16 +70,15 @@ def _ragged_map(tensor: str, columns: int, rows: int) -> TensorMap:
     return TensorMap(tensor, shape, (columns, columns), (LINE, rows, 1), -rows * columns)
 
 
-def _operands(
-    layer: Layer, entry: CudaEntry, side: Side, panels: tuple[Panel, Panel]
-) -> tuple[list[str], list[str]]:
+def _projection(layer: Layer, entry: CudaEntry, side: Side, panels: tuple[Panel, Panel]) -> Record:
     """The tensors that the outputs depend on besides the sums, and the members that read them."""
-    spec, activates = layer.spec, side.stage is Stage.UP
-    fields: dict[str, torch.dtype] = {}
+    spec, activates, record = layer.spec, side.stage is Stage.UP, Record("Projection")
 
     def field(name: str) -> str:
-        fields[name] = torch.int32 if name == "order" else layer.layouts[name].dtype
-        return entry.pointer(name, fields[name])
+        if name not in record.values:
+            dtype = torch.int32 if name == "order" else layer.layouts[name].dtype
+            record.pointer(name, entry.pointer(name, dtype), dtype)
+        return name
 
     def bias(panel: Panel) -> str:
         if (layout := layer.layouts.get(name := f"{panel.stack}_bias")) is None:
@@ -96,14 +96,18 @@ def _operands(
     activated = f"activation(gate, up, {scalars})" if activates else "up"
     even, odd = map(bias, panels)
     biases = [f"if (odd) return {odd};"] * (odd != even) + [f"return {even};"]
-    methods = [
+    record.declare(
         method("bias(bool odd, int64 expert, int64 row)", *biases),
         method("weight(int row)", f"return {weight};"),
         *([print_activation(spec.activation)] if activates else []),
         method("activate(float gate, float up)", f"return {activated};"),
-    ]
-    declared = [f"const {CUDA_TYPES[dtype]}* {name};" for name, dtype in fields.items()]
-    return list(fields), [*declared, *methods]
+    )
+    record.constants(
+        BIASED=(even, odd) != ("0", "0"),
+        WEIGHS_INPUT=weighs and spec.weighing is Weighing.INPUT,
+        WEIGHS_ACTIVATION=weighs and spec.weighing is Weighing.ACTIVATION,
+    )
+    return record
 
 
 def gemm_kernel(layer: Layer, side: Side, summary: str) -> Kernel:
@@ -131,14 +135,13 @@ def gemm_kernel(layer: Layer, side: Side, summary: str) -> Kernel:
         parts = mapped("parts", _ragged_map("parts", side.columns, piece_rows))
         sink = f"TmaSink<Projection>{{{parts}}}"
 
-    fields, members = _operands(layer, entry, side, panels)
+    projection = _projection(layer, entry, side, panels)
     heights = range(MIN_TILE_ROWS, tile.rows + 1, MIN_TILE_ROWS)
-    groups = tile.columns // GROUP_ROWS
-    projection = constants(
-        "Projection",
+    projection.declare(
         f"using Number = {CUDA_TYPES[spec.dtype]};",
-        *members,
         *(print_product(height, spec.dtype, transposed) for height in heights),
+    )
+    projection.constants(
         COLUMNS=side.columns,
         DEPTH=side.depth,
         TOP_K=spec.top_k,
@@ -146,10 +149,7 @@ def gemm_kernel(layer: Layer, side: Side, summary: str) -> Kernel:
         GATED=side.pairing is not Pairing.NONE,
         TRANSPOSED=transposed,
         MINGLED=mingled,
-        BIASED=any(name.endswith("_bias") for name in fields),
-        WEIGHS_INPUT="weights" in fields and spec.weighing is Weighing.INPUT,
-        WEIGHS_ACTIVATION="weights" in fields and spec.weighing is Weighing.ACTIVATION,
-        GROUPS=groups,
+        GROUPS=tile.columns // GROUP_ROWS,
         ROWS=tile.rows,
         SLICES=tile.depth // LINE,
         STAGES=tile.stages,
@@ -158,9 +158,9 @@ def gemm_kernel(layer: Layer, side: Side, summary: str) -> Kernel:
         STAGING_BYTES=staging_bytes,
         SHARED_BYTES=shared_bytes,
     )
-    entry.definitions.append(projection)
+    entry.definitions.append(projection.definition)
     body = [
-        f"const Projection operands = {{{', '.join(fields)}}};",
+        f"const Projection operands{projection.value};",
         f"const Loader<Projection> loader = {{{', '.join(loader)}}};",
         f"grouped_gemm(operands, loader, {sink});",
     ]

@@ -21,7 +21,6 @@ from moefuse.ir.wiring import Wiring
 EXACT_TEMPLATES = TEMPLATES | {
     "add": "__fadd_rn({}, {})",
     "sub": "__fsub_rn({}, {})",
-    "mul": "__fmul_rn({}, {})",
     "div": "__fdiv_rn({}, {})",
     "exp": "expf({})",
     "sigmoid": "exact_sigmoid({})",

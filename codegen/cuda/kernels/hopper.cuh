@@ -1,7 +1,7 @@
 // Hopper's asynchronous machinery. Addresses in shared memory are 32-bit numbers.
 #pragma once
 
-#include "basics.cuh"
+#include "warp.cuh"
 
 struct alignas(64) TensorMap { uint64 opaque[16]; };
 
@@ -14,9 +14,6 @@ __device__ inline uint32 shared_address(const void* pointer) {
 __device__ inline void sync_group(int group) {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(GROUP_THREADS) : "memory");
 }
-
-// For a value that a whole warp shares. Branches on the result need no care for divergence.
-__device__ inline int uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
 
 // One thread of the warp, always the same.
 __device__ inline bool elected() {

@@ -3,8 +3,11 @@
 
 #include "basics.cuh"
 
-// The shuffle tells the compiler that all lanes agree, so what follows from it takes no registers.
-__device__ inline int own_warp() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
+// Tells the compiler that all lanes agree, so what follows from the value takes no registers and
+// branches on it need no care for divergence.
+__device__ inline int uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+
+__device__ inline int own_warp() { return uniform(threadIdx.x / 32); }
 
 // Start to bring the data into L2. Unlike a load, this is safe while it is being written.
 __device__ inline void prefetch_line(const void* data) {
