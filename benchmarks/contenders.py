@@ -13,7 +13,7 @@ import transformers
 
 import moefuse
 from moefuse.cli.models import build_model
-from moefuse.cli.timing import capture, race
+from moefuse.timing import capture, race
 from moefuse.torch_internals import occupy_gpu
 
 DEVICE = "cuda"

@@ -9,9 +9,9 @@ import functools
 import torch
 
 from moefuse.cli.shapes import SHAPES
-from moefuse.cli.timing import capture, race
 from moefuse.cli.workload import Workload, run_block
 from moefuse.report import table_text
+from moefuse.timing import capture, race
 
 MIB = 2**20
 

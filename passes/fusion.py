@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from moefuse.ir.device import describe
+from moefuse.ir.device import check_device_type, describe
 from moefuse.ir.options import Options
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
@@ -124,8 +124,7 @@ def fuse_layers(graph: Graph, options: Options) -> list[Finding]:
         origin, device = _origin(gemms[-1]), value_of(gemms[-1]).device
         try:
             match = _match(gemms)
-            if device.type not in ("cuda", "cpu", "meta"):
-                raise Refusal(f"moefuse has no kernels for {device.type}: use a CUDA device")
+            check_device_type(device, Refusal)
             plan = make_plan(match.spec, describe(device, options.arch), options, match.transposed)
             findings.append(Finding(*origin, plan=plan, node=replace(match, plan)))
         except Refusal as refusal:

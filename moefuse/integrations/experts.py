@@ -15,6 +15,7 @@ from transformers.integrations.moe import (
     _default_apply_gate,
 )
 
+from moefuse.ir.device import check_device_type
 from moefuse.ir.spec import COMPUTE_DTYPES, Operands
 from moefuse.ops.experts import run_experts
 from moefuse.ops.packed import record_packed
@@ -117,9 +118,8 @@ def _as_call(
     (up, down), (up_bias, down_bias) = _stacks(module), _biases(module)
     _check_dense(up, x)
     _check_dense(down, x)
+    check_device_type(x.device, CannotFuse)
     device = x.device.type
-    if device not in ("cuda", "cpu", "meta"):
-        raise CannotFuse(f"moefuse has no kernels for {device}: use a CUDA device")
     autocast = device != "meta" and torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
     if up.dtype != dtype or down.dtype != dtype:

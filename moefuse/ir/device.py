@@ -40,6 +40,11 @@ REFERENCE_DEVICES = {
 OLDEST_ARCH = 80
 
 
+def check_device_type(device: torch.device, refusal: type[Exception]) -> None:
+    if device.type not in ("cuda", "cpu", "meta"):
+        raise refusal(f"moefuse has no kernels for {device.type}: use a CUDA device")
+
+
 @functools.cache
 def describe(device: torch.device, arch: str | None = None) -> Device:
     """The GPU to plan for: `arch` if given, else the one behind `device`, else an H100."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from moefuse.ir.device import describe
+from moefuse.ir.device import check_device_type, describe
 from moefuse.ir.options import Options
 from moefuse.ir.spec import MoeSpec, Operands, Weighing
 from moefuse.loops.cut import Cut, ids_of_mask, is_mask
@@ -43,8 +43,7 @@ def plan_for(cut: Cut, device: torch.device, options: Options) -> str:
     dtypes |= {each.held.dtype for each in computed if each.is_float}
     if others := dtypes - {dtype, torch.float32}:
         raise Refusal(f"the loop rounds to {others.pop()}: keep to the weights' dtype and float32")
-    if device.type not in ("cuda", "cpu", "meta"):
-        raise Refusal(f"moefuse has no kernels for {device.type}: use a CUDA device")
+    check_device_type(device, Refusal)
     (out_features, width), hidden = windows["down"].shape, windows["up"].shape[1]
     try:
         spec = MoeSpec(
