@@ -2,5 +2,6 @@
 
 from moefuse.ops.activations import biased_swiglu
 from moefuse.ops.experts import moe
+from moefuse.ops.lowrank import LowRank
 
-__all__ = ["biased_swiglu", "moe"]
+__all__ = ["LowRank", "biased_swiglu", "moe"]
