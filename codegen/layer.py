@@ -88,11 +88,18 @@ class Layer:
         return f"tokens * {self.spec.top_k}"
 
     @property
-    def tile_capacity(self) -> str:
-        """The most tiles that any routing can give."""
+    def precision(self) -> str:
+        return quoted("tf32" if self.tactic.tf32 else "ieee")
+
+    def most_tiles(self, rows: int) -> str:
+        """That any routing can give."""
         if self.is_shared:
-            return f"((tokens - 1) // {self.tactic.rows} + 1)"
-        return f"min({self.slots}, {self.slots} // {self.tactic.rows} + {self.spec.experts})"
+            return f"((tokens - 1) // {rows} + 1)"
+        return f"min({self.slots}, {self.slots} // {rows} + {self.spec.experts})"
+
+    @property
+    def tile_capacity(self) -> str:
+        return self.most_tiles(self.tactic.rows)
 
     def _layout(self, tensor: str) -> Layout | None:
         buffers = {buffer.name: Layout(buffer.dtype, ()) for buffer in self.regime.buffers}
@@ -192,7 +199,7 @@ class Layer:
         return entry.descriptor(name, layout.dtype, block, argument)
 
     def finish(self, entry: Entry, *bodies: Body, examples: dict[str, str] | None = None) -> Kernel:
-        """Make `entry` a call of the body. Of two bodies, each runs on its own part of the grid."""
+        """Make `entry` a call of the body. Of several, each runs on its own part of the grid."""
         *first, last = bodies
         dependent = self.tactic.dependent_launch
 
@@ -201,19 +208,17 @@ class Layer:
             arguments = {**body.arguments, **(programs if body.shares_launch else {})}
             return call(body.function, **arguments, dependent_launch=dependent)
 
-        own, total = "tl.program_id(0)", "tl.num_programs(0)"
-        code = text(last, own, total)
-        if first:
-            split = entry.integer("split", first[0].grid)
-            head, rest = (
-                text(first[0], own, split),
-                text(last, f"{own} - split", f"{total} - split"),
-            )
+        def from_body(number: int, own: str, total: str) -> str:
+            if number == len(first):
+                return text(last, own, total)
+            split = entry.integer(f"split{number}", first[number].grid)
             # Triton merges branches that end alike, and then adds up their shared memory.
-            head += "\ntl.debug_barrier()"
-            code = f"if {own} < split:\n{indent(head)}\nelse:\n{indent(rest)}"
+            head = text(first[number], own, split) + "\ntl.debug_barrier()"
+            rest = from_body(number + 1, f"{own} - {split}", f"{total} - {split}")
+            return f"if {own} < {split}:\n{indent(head)}\nelse:\n{indent(rest)}"
+
         return entry.finish(
-            code,
+            from_body(0, "tl.program_id(0)", "tl.num_programs(0)"),
             grid=" + ".join(body.grid for body in bodies),
             warps=last.warps,
             stages=last.stages,
@@ -238,6 +243,10 @@ class Layer:
                 examples[name] = f"torch.{fill}({shape}, dtype={dtype})"
         id_dtype = self.layouts["ids"].dtype
         examples["ids"] = f"torch.randint({spec.experts}, (tokens, {spec.top_k})).to({id_dtype})"
+        for name in ("adapter_ids", "row_adapters", "down_tiles"):
+            examples[name] = examples.get(name, "").replace("randn", "zeros")
+        for name in filter(lambda name: name.endswith("_ranks"), tensors):
+            examples[name] = f"torch.ones({spec.adapters or 1}, dtype=torch.int32)"
         for name in ("order", "places", "tiles"):
             examples[name] = f'sorted_routing(ids, {spec.experts}, {self.tactic.rows})["{name}"]'
         return examples

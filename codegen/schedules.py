@@ -1,12 +1,13 @@
 """The kernels of each schedule, in launch order."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from moefuse.codegen.branches import lanes_on, slot_adapt, slot_expansion, slot_shrink, tile_shrink
 from moefuse.codegen.cuda.gemm import gemm_kernel
 from moefuse.codegen.cuda.sort import sort_kernels
 from moefuse.codegen.launch import Kernel
-from moefuse.codegen.layer import Body, Layer
+from moefuse.codegen.layer import Body, Layer, Side
 from moefuse.codegen.module import Entry
 from moefuse.codegen.printer import call
 from moefuse.codegen.tiled import tiled_down, tiled_up
@@ -38,41 +39,42 @@ def generate(layer: Layer) -> list[Kernel]:
     # A shared expert's programs are the longest, so they start first.
     parts = (layer.shared, layer) if sharing is Sharing.FOLD else (layer,)
     if schedule is Schedule.SLOT:
+        entry = Entry("moe_slot_up", "The up projection." if layer.spec.branches else UP)
+        shrinks = [slot_shrink(layer, entry)] if lanes_on(layer, layer.up) else []
+        kernels.append(layer.finish(entry, *shrinks, *(up(part, entry) for part in parts)))
+        if layer.spec.branches:
+            summary = "The activation, with the LoRA products on either side of it."
+            kernels.append(kernel("moe_slot_lora", summary, slot_adapt, layer))
         summary = "The down projection, summed over each token's slots."
-        return [
-            *kernels,
-            kernel("moe_slot_up", UP, up, *parts),
-            kernel("moe_slot_down", summary, down, layer),
-        ]
-    if layer.tactic.target is Target.CUDA:
-        kernels += [
-            *sort_kernels(layer),
-            gemm_kernel(layer, layer.up, UP),
-            gemm_kernel(layer, layer.down, DOWN),
-        ]
-    else:
-        kernels += [
-            *_sort(layer),
-            kernel(f"moe_{schedule}_up", UP, up, *parts),
-            kernel(f"moe_{schedule}_down", DOWN, down, *parts),
-        ]
+        return [*kernels, kernel("moe_slot_down", summary, down, layer)]
+
+    def projection(side: Side, summary: str, body: Callable[..., Body]) -> Iterator[Kernel]:
+        if lanes_on(layer, side):
+            entry = Entry(f"moe_{side.stage}_shrink", "The sorted rows times LoRA's first factors.")
+            yield layer.finish(entry, tile_shrink(layer, entry, side))
+        name = f"moe_{schedule}_{side.stage}"
+        yield gemm_kernel(layer, side, summary) if in_cuda else kernel(name, summary, body, *parts)
+
+    in_cuda = layer.tactic.target is Target.CUDA
+    kernels += sort_kernels(layer) if in_cuda else _sort(layer)
+    kernels += [*projection(layer.up, UP, up), *projection(layer.down, DOWN, down)]
     if layer.holds("parts") or layer.holds("sums"):
         kernels.append(kernel("moe_combine", "Each token's result.", _combine, layer))
     return kernels
 
 
 def _slot_up(layer: Layer, entry: Entry) -> Body:
-    side = layer.up
+    side, result = layer.up, "products" if layer.spec.branches else "mid"
     arguments = dict(
         x=layer.tensor(entry, "x"),
         routing=layer.routing(entry),
         projection=layer.projection(entry, side),
-        mid=layer.tensor(entry, "mid"),
+        **{"mid": None, "products": None, result: layer.tensor(entry, result)},
         block=side.block,
         unroll=side.tile.stages,
     )
     grid = f"{layer.slots} * {side.column_blocks}"
-    return Body("slot_up", arguments, grid, layer.name("mid"), side.tile.warps, shares_launch=True)
+    return Body("slot_up", arguments, grid, layer.name(result), side.tile.warps, shares_launch=True)
 
 
 def _slot_down(layer: Layer, entry: Entry) -> Body:
@@ -83,6 +85,7 @@ def _slot_down(layer: Layer, entry: Entry) -> Body:
             routing=part.routing(entry),
             weights=part.output_weights(entry),
             projection=part.projection(entry, part.down),
+            lora=slot_expansion(part, entry, part.down),
             block=part.down.block,
             lanes=power_of_two(part.spec.top_k),
             unroll=part.down.tile.stages,

@@ -1,8 +1,9 @@
 """The two projections of the thin and wide schedules, as calls of the grouped GEMM."""
 
+from moefuse.codegen.branches import tile_expansion
 from moefuse.codegen.layer import Body, Layer, Side
 from moefuse.codegen.module import Entry
-from moefuse.codegen.printer import call, quoted
+from moefuse.codegen.printer import call
 from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import MAX_THIN_ROWS
 
@@ -59,9 +60,10 @@ def _grouped_gemm(
         "Gemm",
         source=source,
         projection=layer.projection(entry, side),
+        lora=tile_expansion(layer, entry, side),
         sink=sink,
         block=side.block,
-        precision=quoted("tf32" if layer.tactic.tf32 else "ieee"),
+        precision=layer.precision,
     )
     tiling = call(
         "Tiling",

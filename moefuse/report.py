@@ -55,6 +55,9 @@ def plan_text(plan: Plan) -> str:
         f"for {plan.device.name}",
     ]
     lines = [", ".join(traits), f"activation: {spec.activation}"]
+    if spec.branches:
+        adapters = f", with one of {spec.adapters} adapters for each token" if spec.adapters else ""
+        lines.append(f"LoRA: {'; '.join(map(str, spec.branches))}{adapters}")
     if spec.shared:
         lines.append(f"shared expert, {spec.shared.width} wide: {spec.shared.activation}")
     if spec.epilogue:

@@ -9,7 +9,7 @@ from moefuse.ir.plan import Buffer, Stage
 from moefuse.ir.sizes import T
 from moefuse.ir.spec import MoeSpec
 from moefuse.ir.strategy import Finalize, Schedule, Sharing
-from moefuse.ir.tactic import MAX_SPLITS, MIN_TILE_ROWS, SORT_PROGRAMS, sort_bins
+from moefuse.ir.tactic import MAX_SPLITS, MIN_TILE_ROWS, SLOT_COLUMNS, SORT_PROGRAMS, sort_bins
 from moefuse.ir.wiring import Wiring
 
 BUFFER_ALIGNMENT = 512  # that of torch's CUDA allocator
@@ -33,14 +33,16 @@ def required_buffers(
         if aside or schedule is not Schedule.SLOT:
             life = (Stage.COUNT if aside else Stage.DOWN, Stage.FINISH)
             buffers.append(buffer("shared_parts", spec.dtype, [T, spec.out_features], *life))
+    buffers += _lora_buffers(spec, schedule)
     if schedule is Schedule.SLOT:
         return buffers
 
     scatters = finalize is Finalize.SCATTER
+    reads_order = scatters or spec.lora_lanes(down=True)
     tiles = sympy.floor(slots / MIN_TILE_ROWS) + spec.experts
     buffers += [
         buffer("counts", index, [SORT_PROGRAMS, sort_bins(spec.experts)], Stage.COUNT, Stage.SORT),
-        buffer("order", index, [slots], Stage.SORT, Stage.DOWN if scatters else Stage.UP),
+        buffer("order", index, [slots], Stage.SORT, Stage.DOWN if reads_order else Stage.UP),
         buffer("tiles", index, [1 + tiles, 4], Stage.SORT, Stage.DOWN),
     ]
     if not scatters:
@@ -54,6 +56,29 @@ def required_buffers(
         shape = [T, spec.out_features]
         buffers.append(buffer("sums", torch.float32, shape, Stage.COUNT, Stage.FINISH))
     return buffers
+
+
+def _lora_buffers(spec: MoeSpec, schedule: Schedule) -> list[Buffer]:
+    """Those with no columns are left out."""
+    up, down = spec.lora_lanes(down=False), spec.lora_lanes(down=True)
+    if schedule is Schedule.SLOT:
+        parts, products = -(-spec.width // SLOT_COLUMNS), spec.pairing.projections * spec.width
+        listed = [
+            ("products", torch.float32, products, Stage.UP, Stage.UP),
+            ("up_shrunk", torch.float32, up, Stage.UP, Stage.UP),
+            ("down_shrunk", torch.float32, parts * down, Stage.UP, Stage.DOWN),
+        ]
+    else:
+        listed = [
+            ("row_adapters", torch.int32, 1, Stage.UP, Stage.DOWN),
+            ("up_shrunk", spec.dtype, up, Stage.UP, Stage.UP),
+            ("down_shrunk", spec.dtype, down, Stage.DOWN, Stage.DOWN),
+        ]
+    return [
+        Buffer(name, dtype, (T * spec.top_k, sympy.S(columns)), born, last_read)
+        for name, dtype, columns, born, last_read in listed
+        if columns and spec.branches
+    ]
 
 
 def router_buffers(wiring: Wiring, schedule: Schedule) -> list[Buffer]:

@@ -32,16 +32,17 @@ def _in_cuda(
 
     def has_kernels(strategy: Strategy) -> bool:
         if strategy.schedule is Schedule.SLOT:
-            return strategy.sharing is not Sharing.OVERLAP
+            return strategy.sharing is not Sharing.OVERLAP and not spec.branches
         return tiled and hopper.suits_strategy(strategy.finalize, strategy.sharing)
 
     if left := list(filter(has_kernels, strategies)):
         return left
     others = [f"{name}={value!r}" for name, value in options.changed().items() if name != "target"]
+    others += ["LoRA"] if spec.branches else []
     raise ValueError(
         f"target='cuda' cannot go with {', '.join(sorted(others))} for this layer. It has the slot "
-        "schedule with sharing='fold'; and on sm_90, for 16-bit layers whose widths divide by 8, "
-        "thin and wide with finalize='separate' and sharing='overlap'"
+        "schedule with sharing='fold' and without LoRA; and on sm_90, for 16-bit layers whose "
+        "widths divide by 8, thin and wide with finalize='separate' and sharing='overlap'"
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import Tactic, Tile
-from moefuse.runtime import cooperative, hopper
+from moefuse.runtime import cooperative, hopper, shrinking
 from moefuse.runtime.case import Case
 from moefuse.runtime.tactics import (
     MANY_SLOTS,
@@ -117,9 +117,12 @@ def _triton_tiled(case: Case, up: Problem, down: Problem) -> Iterator[Family]:
     }
     many = case.tokens * case.plan.spec.top_k > MANY_SLOTS
     dependent = case.gpu.has_dependent_launch and not many
+    adapted = case.plan.spec.lora_lanes(down=True)
     for rows in heights[case.regime.schedule]:
         first = _grouped_gemm_tiles(case, up, rows, False)
-        second = _grouped_gemm_tiles(case, down, rows, may_persist(down, case.regime))
+        second = _grouped_gemm_tiles(
+            case, down, rows, may_persist(down, case.regime) and not adapted
+        )
         yield Family(
             Tactic(first[0], second[0], rows, dependent, precount=many, tf32=case.tf32),
             {
@@ -156,6 +159,15 @@ SOURCES: list[Callable[[Case, Problem, Problem], Iterator[Family]]] = [
 ]
 
 
+def _with_shrinks(family: Family, case: Case) -> Family:
+    if case.shrink is None:
+        return family
+    others = [] if case.plan.options.batch_invariant else shrinking.SHAPES
+    tiles = [shrinking.fit(each, case.plan.spec, *case[1:]) for each in others]
+    choices = {**family.choices, "shrink": [case.shrink, *tiles]}
+    return Family(replace(family.base, shrink=case.shrink), choices)
+
+
 def families(case: Case) -> list[Family]:
     if case.has_fixed_tiles:
         return []
@@ -164,4 +176,4 @@ def families(case: Case) -> list[Family]:
     target = case.default.target if options.batch_invariant else options.target
     up, down = problems(case.plan.spec, case.layouts, case.gpu)
     found = (family for source in SOURCES for family in source(case, up, down))
-    return [family for family in found if target in (None, family.base.target)]
+    return [_with_shrinks(each, case) for each in found if target in (None, each.base.target)]

@@ -8,8 +8,8 @@ from moefuse.ir.invariance import tiles_agree
 from moefuse.ir.layout import Layouts
 from moefuse.ir.plan import Plan, Regime
 from moefuse.ir.strategy import Schedule, Sharing, Target
-from moefuse.ir.tactic import Tactic
-from moefuse.runtime import cooperative, hopper
+from moefuse.ir.tactic import Shrink, Tactic
+from moefuse.runtime import cooperative, hopper, shrinking
 from moefuse.runtime.loader import interpreting
 from moefuse.runtime.operands import tf32_allowed
 from moefuse.runtime.tactics import default_tactic, with_shared
@@ -60,10 +60,21 @@ class Case(NamedTuple):
         """Whether the options allow the CUDA slot kernel. That always folds a shared expert."""
         target, regime = self.plan.options.target, self.regime
         allowed = target == Target.CUDA or (target is None and regime.sharing != Sharing.OVERLAP)
-        return allowed and regime.schedule is Schedule.SLOT
+        return allowed and regime.schedule is Schedule.SLOT and not self.plan.spec.branches
+
+    @property
+    def shrink(self) -> Shrink | None:
+        spec, invariant = self.plan.spec, self.plan.options.batch_invariant
+        if not spec.branches or self.regime.schedule is Schedule.SLOT:
+            return None
+        tile = shrinking.MANY_ROWS if invariant else shrinking.preferred(spec, self.tokens)
+        return shrinking.fit(tile, spec, self.layouts, self.gpu, self.tokens)
 
     @property
     def default(self) -> Tactic:
+        return replace(self._default_gemms(), shrink=self.shrink)
+
+    def _default_gemms(self) -> Tactic:
         spec, regime = self.plan.spec, self.regime
         forced = self.plan.options.target == Target.CUDA
         if self.may_be_cooperative and (forced or cooperative.is_quickest(spec, self.gpu)):

@@ -22,7 +22,8 @@ MOST_SUMS = 2048  # of one job; they lie in shared memory
 def is_quickest(spec: MoeSpec, gpu: Device) -> bool:
     """Where it was measured to match Triton's slot kernels or beat them, in fewer launches."""
     streamed = spec.top_k * spec.weights_per_expert * spec.dtype.itemsize  # for each token
-    return gpu.arch == 90 and spec.dtype.itemsize == 2 and 2**24 <= streamed <= 2**28
+    suits = gpu.arch == 90 and spec.dtype.itemsize == 2 and not spec.branches
+    return suits and 2**24 <= streamed <= 2**28
 
 
 def _least_work(widths: Iterable[int], columns: int, items: int, blocks: int) -> int:

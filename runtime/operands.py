@@ -27,7 +27,10 @@ def tf32_allowed(dtype: torch.dtype = torch.float32) -> bool:
 def allowed_dtypes(spec: MoeSpec, name: str) -> tuple[torch.dtype, ...]:
     if name.startswith("router_"):
         return ROUTER_DTYPES
-    name = name.removeprefix("shared_")
+    if name.startswith("lora"):
+        kinds = {"scale": (torch.float32,), "ranks": (torch.int32,)}
+        return kinds.get(name.partition("_")[2], COMPUTE_DTYPES)
+    name = name.removeprefix("shared_").removeprefix("adapter_")
     if name in ("x", "gate", "up", "down"):
         return (spec.dtype,)
     return {"ids": ID_DTYPES, "scalars": (torch.float32,)}.get(name, FLOAT_DTYPES)

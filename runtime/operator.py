@@ -61,7 +61,7 @@ def read_router(text: str) -> Router:
 
 
 def call_parts(arguments: Sequence[Any]) -> tuple[Operands[Any], str, dict[str, Any]]:
-    """The operands of a call of `moe`, its plan, and the operands of its epilogue."""
+    """The operands of a call of `moe`, its plan, and the operands of LoRA and its epilogue."""
     plan, *extras = arguments[_OPERANDS:]
     names = read_plan(plan).spec.extra_operands
     return Operands(*arguments[:_OPERANDS]), plan, named(names, extras[0] or () if extras else ())
@@ -166,8 +166,8 @@ IMPLEMENTATIONS: Shortcuts = {MOE: run_moe, ROUTE: run_route, ROUTED_MOE: run_ro
 _run_moe_untraced = torch.compiler.disable(run_moe)
 
 
-def call_moe(operands: Operands[Tensor], plan: str) -> Tensor:
+def call_moe(operands: Operands[Tensor], plan: str, extras: Sequence[Tensor] = ()) -> Tensor:
     """`MOE`, without the dispatcher's cost where it would have nothing to do."""
-    tensors = [each for each in operands if each is not None]
+    tensors = [each for each in (*operands, *extras) if each is not None]
     is_direct = not torch.compiler.is_compiling() and would_reach_its_kernel(tensors)
-    return (_run_moe_untraced if is_direct else MOE)(*operands, plan)
+    return (_run_moe_untraced if is_direct else MOE)(*operands, plan, *([extras] if extras else []))

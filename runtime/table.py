@@ -36,7 +36,7 @@ def _gemms(spec: MoeSpec) -> dict[str, Any]:
         "dtype": dtype_name(spec.dtype),
         "pairing": spec.pairing,
         "shared": spec.shared and _gemms(spec.shared),
-    }
+    } | ({"lora": [spec.adapters, *map(str, spec.branches)]} if spec.branches else {})
 
 
 def key_of(case: Case) -> dict[str, Any]:

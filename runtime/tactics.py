@@ -187,6 +187,8 @@ def _own_tactic(
     if up.itemsize == 4:
         rows = rows if tf32 else min(rows, 64)
         first = second = Tile(128 if tf32 else 64, 32, 8 if rows > 64 else 4, 3)
+    if spec.lora_lanes(down=True):  # Triton cannot flatten a loop around the adapters'
+        second = replace(second, persistent=0)
     first, second = fit(first, up, rows, gpu), fit(second, down, rows, gpu)
     many = slots > MANY_SLOTS
     return Tactic(first, second, rows, dependent and not many, precount=many, tf32=tf32)

@@ -8,6 +8,7 @@ import torch
 
 import moefuse
 from moefuse.codegen.assembler import assemble
+from moefuse.ir.branch import Adapted, Branch
 from moefuse.ir.device import REFERENCE_DEVICES
 from moefuse.ir.formula import OPERATORS, PREDICATES, Formula, Step
 from moefuse.ir.options import Options
@@ -15,7 +16,7 @@ from moefuse.ir.spec import Pairing
 from moefuse.passes.planner import make_plan
 from moefuse.runtime import hopper
 from moefuse.runtime.executor import choose_kernels
-from moefuse.runtime.operands import layouts_of
+from moefuse.runtime.operands import allowed_dtypes, layouts_of
 from moefuse.runtime.routing import router_kernels, router_tactic
 from tests import test_shared
 from tests.routers import ROUTERS, routed, router_inputs
@@ -45,6 +46,8 @@ def variant(spec, **changes):
 
 
 BIASES = ("up_bias", "down_bias")
+RANKED = (Branch(Adapted.GATE, 16, None, True), Branch(Adapted.UP, 8), Branch(Adapted.DOWN, 24))
+POOLED = dict(branches=RANKED, adapters=4)
 EVERY_OPERATOR = formula_with_every_operator()
 # name: (spec, whether the weights are transposed, options, token counts)
 LAYERS = {
@@ -62,6 +65,7 @@ LAYERS = {
         {"finalize": "scatter"},
         [4, 4096],
     ),
+    "qwen3-lora": (variant(spec_of(2048, 768, 128, 8), **POOLED), False, {}, [1, 4096]),
     "formula": (variant(spec_of(64, 64, 4, 2), activation=EVERY_OPERATOR), False, {}, [1, 40]),
 }
 
@@ -73,13 +77,12 @@ def meta_layouts(shapes, dtype):
 
 
 def layouts_for(spec, transposed):
-    dtypes = {"ids": torch.int64, "scalars": torch.float32}
     tensors = {
-        name: torch.empty(shape, dtype=dtypes.get(name, spec.dtype), device="meta")
+        name: torch.empty(shape, dtype=allowed_dtypes(spec, name)[0], device="meta")
         for name, shape in spec.operand_shapes(1).items()
     }
-    if transposed:
-        tensors |= {name: tensors[name].mT.contiguous().mT for name in ("up", "down")}
+    turned = [name for name in tensors if name.endswith("_b")] + ["up", "down"] * transposed
+    tensors |= {name: tensors[name].mT.contiguous().mT for name in turned}
     return layouts_of(tensors)
 
 

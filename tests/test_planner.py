@@ -99,7 +99,7 @@ def test_the_predicted_workspace_is_what_gets_allocated(tokens, options, launche
     assert [size for _, size in allocations] == [plan.workspace_bytes(tokens)]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_plan_of_an_earlier_format_still_runs(version, launched):
     text = (Path(__file__).parent / "stored" / f"plan_format_{version}.json").read_text()
     layer = Experts.random(dtype=torch.bfloat16)

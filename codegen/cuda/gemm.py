@@ -5,6 +5,7 @@ from typing import NamedTuple
 import sympy
 import torch
 
+from moefuse.codegen.cuda.branches import declare_branches
 from moefuse.codegen.cuda.module import CUDA_TYPES, CudaEntry
 from moefuse.codegen.cuda.printer import print_activation
 from moefuse.codegen.cuda.record import Record
@@ -136,10 +137,11 @@ def gemm_kernel(layer: Layer, side: Side, summary: str) -> Kernel:
         sink = f"TmaSink<Projection>{{{parts}}}"
 
     projection = _projection(layer, entry, side, panels)
+    declare_branches(projection, layer, entry, side, mingled)
     heights = range(MIN_TILE_ROWS, tile.rows + 1, MIN_TILE_ROWS)
     projection.declare(
         f"using Number = {CUDA_TYPES[spec.dtype]};",
-        *(print_product(height, spec.dtype, transposed) for height in heights),
+        *(print_product(height, spec.dtype) for height in heights),
     )
     projection.constants(
         COLUMNS=side.columns,

@@ -48,6 +48,12 @@ def below(index: tl.tensor, limit: tl.constexpr, block: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def start_next_kernel(dependent_launch: tl.constexpr) -> None:
+    if dependent_launch and not INTERPRETED:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def await_inputs(dependent_launch: tl.constexpr, eager: tl.constexpr = False) -> None:
     """Wait until the kernel before has finished, then let the next one start.
 

@@ -15,6 +15,7 @@ from moefuse.codegen.kernels.sort import load_tile
 class Gemm(NamedTuple):
     source: Source
     projection: Projection
+    lora: tl.tuple  # NoLora or TileExpansion
     sink: Sink
     block: Block
     precision: tl.constexpr
@@ -69,6 +70,11 @@ def multiply_tile(
                 gemm.projection.stacks[1], gemm.projection, expert, column, start, gemm.block
             )
             second = accumulate(second, inputs, tile, thin, gemm.precision)
+    if gemm.lora.add is not None:
+        index = tl.arange(0, rows)
+        first, second = gemm.lora.add(
+            gemm, first, second, expert, first_row + index, index < height, column, thin
+        )
     if thin:
         first, second = first.T, second.T
     factor = 1.0

@@ -29,6 +29,12 @@ class Projection(NamedTuple):
     weights: tl.tensor
 
 
+class NoLora(NamedTuple):
+    """Stands where a projection's branches would."""
+
+    add: None
+
+
 class Block(NamedTuple):
     """The part of a projection that a program computes in one step."""
 

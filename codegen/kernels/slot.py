@@ -14,6 +14,7 @@ from moefuse.codegen.kernels.projection import (
     add_bias,
     load_strided,
     weight_pointers,
+    weight_rows,
 )
 from moefuse.codegen.kernels.routing import Routing, load_experts, weigh
 
@@ -25,6 +26,7 @@ class Slots(NamedTuple):
     routing: Routing
     weights: tl.tensor
     projection: Projection
+    lora: tl.tuple  # NoLora or SlotExpansion
     block: Block
     lanes: tl.constexpr  # top_k, rounded up to a power of two
     unroll: tl.constexpr
@@ -38,17 +40,27 @@ def own_block(program: tl.tensor, projection: Projection, block: Block) -> tuple
 
 
 @triton.jit
+def products_of(projection: Projection) -> tl.tensor:
+    """How many numbers a slot has ahead of the activation."""
+    return projection.columns * (1 if projection.pairing == "none" else 2)
+
+
+@triton.jit
 def slot_up(
     x: tl.tensor,
     routing: Routing,
     projection: Projection,
     mid: tl.tensor,
+    products: tl.tensor,
     block: Block,
     unroll: tl.constexpr,
     programs: Programs,
     dependent_launch: tl.constexpr,
 ) -> None:
-    """mid[slot] = activation(the slot's expert applied to its token)."""
+    """mid[slot] = activation(the slot's expert applied to its token).
+
+    With `products` in its place, the bias and the activation are left to the next kernel.
+    """
     await_inputs(dependent_launch)
     slot, column = own_block(programs.own, projection, block)
     expert, live = load_experts(routing, slot, True)
@@ -67,11 +79,20 @@ def slot_up(
                     projection.stacks[1], projection, expert, column, start, block, read_once=True
                 ).to(tl.float32)
         first, second = tl.sum(first, 1)[None, :], tl.sum(second, 1)[None, :]
-        factor = weigh(1.0, projection.weights, slot, live)
-        outputs = activate(first, second, projection, expert, column, block, factor)
-        n = column + tl.arange(0, block.columns)[None, :]
-        exists = below(n, projection.columns, block.columns)
-        tl.store(mid + slot * projection.columns + n, narrow(outputs, mid.dtype.element_ty), exists)
+        if products is not None:
+            row, fed = weight_rows(projection, column, block)
+            cells = products + slot * products_of(projection) + row[None, :]
+            tl.store(cells, first, fed[None, :])
+            if projection.pairing == "separate":
+                tl.store(cells + projection.columns, second, fed[None, :])
+        else:
+            factor = weigh(1.0, projection.weights, slot, live)
+            outputs = activate(first, second, projection, expert, column, block, factor)
+            n = column + tl.arange(0, block.columns)[None, :]
+            exists = below(n, projection.columns, block.columns)
+            tl.store(
+                mid + slot * projection.columns + n, narrow(outputs, mid.dtype.element_ty), exists
+            )
 
 
 @triton.jit
@@ -92,6 +113,8 @@ def sum_slots(
     # The first weights arrive while the up projection is still running.
     inside = below(k, depth, step)
     tile = tl.load(stack, wanted & inside, 0.0, eviction_policy="evict_first")
+    if slots.lora.add is not None:
+        added = slots.lora.add(slots, token, expert, slot, live, n, exists, dependent_launch)
     await_inputs(dependent_launch)
     products = tile.to(tl.float32) * tl.load(inputs, live & inside, 0.0).to(tl.float32)
     for start in tl.range(step, depth, step, loop_unroll_factor=slots.unroll):
@@ -101,6 +124,8 @@ def sum_slots(
         products += tile.to(tl.float32) * tl.load(inputs + start, live & inside, 0.0).to(tl.float32)
 
     parts = tl.sum(products, 2, keep_dims=True)
+    if slots.lora.add is not None:
+        parts += added
     parts = add_bias(parts, slots.projection.stacks[0], expert, n, wanted)
     return tl.sum(weigh(parts, slots.weights, slot, live), 0, keep_dims=True)
 

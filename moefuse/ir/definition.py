@@ -7,6 +7,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from moefuse.ir.branch import Adapted, Branch
 from moefuse.ir.plan import Plan
 from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing, Weighing
 
@@ -34,18 +35,18 @@ def _gate_and_up(pairing: Pairing, projected: Tensor) -> tuple[Tensor, ...]:
 def moe_definition(
     spec: MoeSpec, operands: Operands[Tensor], extras: Mapping[str, Tensor] | None = None
 ) -> Tensor:
-    """`extras` are the operands of the epilogue."""
-    x, routed = operands.x, _sum_over_slots(spec, operands)
+    """`extras` are the operands of LoRA and of the epilogue."""
+    given = extras or {}
+    x, routed = operands.x, _sum_over_slots(spec, operands, given)
     if spec.epilogue is None:
         return _cast(routed, spec.out_dtype)
-    given = dict(extras or {})
     values = {name: given[name].to(routed.dtype) for name in spec.epilogue.inputs if name in given}
     if "token_gate" in values:
         values["token_gate"] = (x * values["token_gate"]).sum(1, keepdim=True)
     if spec.shared:
         own = {name: given.get(f"shared_{name}") for name in Operands._fields}
         own |= {"x": x, "ids": operands.ids.new_zeros(len(x), 1)}
-        values["shared"] = _sum_over_slots(spec.shared, Operands(**own))  # type: ignore[arg-type]
+        values["shared"] = _sum_over_slots(spec.shared, Operands(**own), {})  # type: ignore[arg-type]
     return spec.epilogue.evaluate(values | {"routed": routed}, routed).to(spec.out_dtype)
 
 
@@ -72,20 +73,50 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
-def _sum_over_slots(spec: MoeSpec, operands: Operands[Tensor]) -> Tensor:
+def _grouped_product(rows: Tensor, stack: Tensor, experts: list[int], sizes: list[int]) -> Tensor:
+    # The backward of an index would fill a whole stack for each expert.
+    matrices = stack.mT.unbind() if torch.is_grad_enabled() else stack.mT
+    chosen = [_cast(matrices[each], rows.dtype) for each in experts]
+    return torch.cat([*map(torch.mm, rows.split_with_sizes(sizes), chosen)])
+
+
+def _low_rank(
+    branch: Branch, factors: Mapping[str, Tensor], rows: Tensor, groups: _Groups, adapters: Tensor
+) -> Tensor:
+    """What a branch adds to these rows, whose adapters are given."""
+    a, b = factors["a"], factors["b"]
+    added = rows.new_zeros(len(rows), b.shape[2], dtype=torch.float32)
+    experts = torch.tensor(numpy.repeat(groups.experts, groups.sizes), device=rows.device)
+    for adapter in (each for each in adapters.unique().tolist() if 0 <= each < len(a)):
+        (own,) = torch.where(adapters == adapter)
+        hit, sizes = (each.tolist() for each in experts[own].unique_consecutive(return_counts=True))
+        rank = max(0, int(factors["ranks"][adapter])) if branch.ranked else branch.rank
+        shrunk = _grouped_product(rows[own], a[adapter, :, :rank], hit, sizes)
+        expanded = _grouped_product(shrunk, b[adapter, :, :, :rank], hit, sizes).float()
+        scale = factors["scale"][adapter] if branch.scale is None else branch.scale
+        added[own] = expanded * scale if rank else expanded
+    return added
+
+
+def _sum_over_slots(
+    spec: MoeSpec, operands: Operands[Tensor], extras: Mapping[str, Tensor]
+) -> Tensor:
     """Loop over the experts that have tokens. It reads their counts on the host."""
     x, weights = operands.x, operands.weights
     if torch.is_autocast_enabled(x.device.type):
         with torch.autocast(x.device.type, enabled=False):
-            return _sum_over_slots(spec, operands)
-    experts, sizes, slots = _grouped(spec, operands.ids)
+            return _sum_over_slots(spec, operands, extras)
+    experts, sizes, slots = groups = _grouped(spec, operands.ids)
+    tokens = None if slots is None else slots // spec.top_k
+
+    def of_slots(per_token: Tensor) -> Tensor:
+        if tokens is None:
+            return per_token.expand(spec.top_k, *per_token.shape[1:])
+        return per_token.index_select(0, tokens)
 
     def project(name: str, rows: Tensor) -> Tensor:
-        stack, bias = getattr(operands, name).mT, getattr(operands, f"{name}_bias")
-        # The backward of an index would fill a whole stack for each expert.
-        matrices = stack.unbind() if torch.is_grad_enabled() else stack
-        groups = _cast(rows, x.dtype).split_with_sizes(sizes)
-        product = torch.cat([*map(torch.mm, groups, [matrices[each] for each in experts])])
+        stack, bias = getattr(operands, name), getattr(operands, f"{name}_bias")
+        product = _grouped_product(_cast(rows, x.dtype), stack, experts, sizes)
         product = _cast(product, torch.float32)
         if bias is None:
             return product
@@ -97,15 +128,24 @@ def _sum_over_slots(spec: MoeSpec, operands: Operands[Tensor]) -> Tensor:
         factors = weights.mT if slots is None else weights.reshape(-1, 1).index_select(0, slots)
         return rows * _cast(factors, torch.float32)
 
-    tokens = None if slots is None else slots // spec.top_k
-    rows = x.expand(spec.top_k, -1) if tokens is None else x.index_select(0, tokens)
-    rows = weigh(rows, Weighing.INPUT)
+    def adapt(product: Tensor, adapted: Adapted, rows: Tensor) -> Tensor:
+        for index, branch in enumerate(spec.branches):
+            if branch.adapted is adapted:
+                prefix = f"lora{index}_"
+                factors = {name.removeprefix(prefix): each for name, each in extras.items()}
+                ids = extras["adapter_ids"] if spec.adapters else operands.ids.new_zeros(len(x))
+                inputs = _cast(rows, x.dtype)
+                product = product + _low_rank(branch, factors, inputs, groups, of_slots(ids))
+        return product
+
+    rows = weigh(of_slots(x), Weighing.INPUT)
     if spec.pairing is Pairing.SEPARATE:
         gate, up = project("gate", rows), project("up", rows)
     else:
-        gate, up = _gate_and_up(spec.pairing, project("up", rows))
+        gate, up = _gate_and_up(spec.pairing, adapt(project("up", rows), Adapted.GATE_UP, rows))
+    gate, up = adapt(gate, Adapted.GATE, rows), adapt(up, Adapted.UP, rows)
     activated = weigh(spec.activation(gate, up, operands.scalars), Weighing.ACTIVATION)
-    parts = weigh(project("down", activated), Weighing.OUTPUT)
+    parts = weigh(adapt(project("down", activated), Adapted.DOWN, activated), Weighing.OUTPUT)
     if tokens is None:
         return parts.sum(0, keepdim=True)
     out = parts.new_zeros(len(x), spec.out_features)

@@ -35,5 +35,7 @@ Layouts = Mapping[str, Layout]
 @functools.cache
 def is_read_in_place(operand: str) -> bool:
     """Weights are. The rest is small, so the runtime makes it contiguous and aligned."""
+    if operand.startswith("lora"):
+        return operand.endswith(("_a", "_b"))
     own_name = operand.removeprefix("shared_").removeprefix("router_")
     return own_name.removesuffix("_bias") in ("gate", "up", "down", "weight")

@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
+from moefuse.ir.branch import MAX_ADAPTERS, MAX_BRANCHES, Adapted, Branch
 from moefuse.ir.formula import Formula
 
 COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -98,6 +99,8 @@ class MoeSpec:
     With an epilogue, that sum is its input `routed`. It may also read `shared`, the output of an
     expert that every token goes through; `token_gate`, the product of x[t] and a vector; and the
     addends `input0`, `input1`, ... .
+
+    LoRA branches add to the projections. Their operands are named `lora0_*`, `lora1_*`, ... .
     """
 
     experts: int
@@ -117,6 +120,8 @@ class MoeSpec:
     epilogue: Formula | None = None
     shared: "MoeSpec | None" = None  # a layer of one expert; its operands are named `shared_*`
     addends: tuple[Addend, ...] = ()
+    branches: tuple[Branch, ...] = ()
+    adapters: int | None = None  # of which `adapter_ids` names one or none; else all take the first
 
     def __post_init__(self) -> None:
         for name, dtype in (("dtype", self.dtype), ("output dtype", self.out_dtype)):
@@ -125,6 +130,8 @@ class MoeSpec:
         for name, size, limit in (
             ("experts", self.experts, MAX_EXPERTS),
             ("experts per token", self.top_k, MAX_TOP_K),
+            ("LoRA branches", len(self.branches) or 1, MAX_BRANCHES),
+            ("adapters", 1 if self.adapters is None else self.adapters, MAX_ADAPTERS),
         ):
             if not 1 <= size <= limit:
                 raise ValueError(f"the number of {name} must be from 1 to {limit}, got {size}")
@@ -140,6 +147,24 @@ class MoeSpec:
     def is_plain_fp32_sum(self) -> bool:
         """If so, atomic adds can go straight into the result."""
         return self.out_dtype is torch.float32 and self.epilogue is None
+
+    def branches_of(self, down: bool) -> dict[str, Branch]:
+        """Those that read the activation, or else x, each under the prefix of its operands."""
+        named = {f"lora{index}": branch for index, branch in enumerate(self.branches)}
+        return {name: b for name, b in named.items() if (b.adapted is Adapted.DOWN) == down}
+
+    def lora_lanes(self, down: bool) -> int:
+        return sum(branch.lanes for branch in self.branches_of(down).values())
+
+    def lora_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        sizes = dict.fromkeys([Adapted.GATE, Adapted.UP], (self.width, self.hidden))
+        sizes[Adapted.GATE_UP] = (2 * self.width, self.hidden)
+        sizes[Adapted.DOWN] = (self.out_features, self.width)
+        shapes: dict[str, tuple[int, ...]] = {"adapter_ids": (tokens,)} if self.adapters else {}
+        for index, branch in enumerate(self.branches):
+            own = branch.operand_shapes(self.adapters or 1, self.experts, *sizes[branch.adapted])
+            shapes |= {f"lora{index}_{name}": shape for name, shape in own.items()}
+        return shapes
 
     def operand_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         """The operands that this layer takes, with their shapes."""
@@ -158,6 +183,7 @@ class MoeSpec:
             shapes[bias] = shapes[bias.removesuffix("_bias")][:2]
         if self.activation.scalars:
             shapes["scalars"] = (self.activation.scalars,)
+        shapes |= self.lora_shapes(tokens)
         for name, shape in (self.shared.operand_shapes(tokens) if self.shared else {}).items():
             if name not in ("x", "ids"):
                 shapes[f"shared_{name}"] = shape
@@ -170,5 +196,5 @@ class MoeSpec:
 
     @functools.cached_property
     def extra_operands(self) -> list[str]:
-        """The epilogue's operands, in the order that the operator takes them after its plan."""
+        """Those of LoRA and the epilogue, as the operator takes them after its plan."""
         return [name for name in self.operand_shapes(0) if name not in Operands._fields]

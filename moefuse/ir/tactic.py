@@ -8,6 +8,8 @@ from moefuse.ir.strategy import Target
 MIN_TILE_ROWS = 16  # the plan sizes the tile table for this height
 MAX_THIN_ROWS = 64
 MAX_SPLITS = 16  # the plan sizes the router's logits for this many partial sums
+MAX_SHRINK_LANES = 64  # in one program
+SLOT_COLUMNS = 256  # the slot schedule shrinks each so many columns of the activation apart
 SORT_PROGRAMS = 128  # at most; each one reads the counts of all the others
 
 
@@ -33,6 +35,18 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class Shrink:
+    """How the products of the sorted rows and LoRA's first factors are cut into programs."""
+
+    rows: int
+    depth: int
+    warps: int = 4
+    stages: int = 3
+    parted: bool = False  # each so many rows of an expert tile have a program of their own
+    teams: int = 1  # programs that share the adapters of the same rows
+
+
+@dataclass(frozen=True)
 class Tactic:
     up: Tile
     down: Tile
@@ -43,6 +57,7 @@ class Tactic:
     shared: "Tactic | None" = None  # the shared expert's
     target: Target = Target.TRITON
     contracts: bool = True  # the compiler may round a product and a sum as one, where it likes
+    shrink: Shrink | None = None
 
 
 @dataclass(frozen=True)

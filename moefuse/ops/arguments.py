@@ -10,7 +10,7 @@ from moefuse.ir.spec import COMPUTE_DTYPES, Operands
 from moefuse.runtime.operands import FLOAT_DTYPES, ID_DTYPES
 
 
-def _check_tensor(
+def check_tensor(
     name: str,
     value: object,
     like: Tensor | None,
@@ -38,11 +38,11 @@ def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
 
 
 def _check_routing(x: Tensor, ids: Tensor, weights: Tensor | None) -> None:
-    if _check_tensor("x", x, None, COMPUTE_DTYPES).dim() == 0:
+    if check_tensor("x", x, None, COMPUTE_DTYPES).dim() == 0:
         raise ValueError("x must have shape [..., hidden], got []")
-    _check_tensor("expert_ids", ids, x, ID_DTYPES, [*x.shape[:-1], "top_k"])
+    check_tensor("expert_ids", ids, x, ID_DTYPES, [*x.shape[:-1], "top_k"])
     if weights is not None:
-        _check_tensor("expert_weights", weights, x, FLOAT_DTYPES, ids.shape, ", as expert_ids has")
+        check_tensor("expert_weights", weights, x, FLOAT_DTYPES, ids.shape, ", as expert_ids has")
 
 
 def _check_stack(
@@ -52,7 +52,7 @@ def _check_stack(
     experts, outputs, inputs = shape
     given = [experts, inputs, outputs] if transposed else shape
     hint = " with transposed=True" if transposed else ""
-    stack = _check_tensor(name, value, x, (x.dtype,), given, hint)
+    stack = check_tensor(name, value, x, (x.dtype,), given, hint)
     return stack.transpose(1, 2) if transposed else stack
 
 
@@ -89,5 +89,5 @@ def check_arguments(given: Operands[Tensor], transposed: bool) -> tuple[Tensor, 
         ("down_bias", given.down_bias, down),
     ):
         if bias is not None:
-            _check_tensor(name, bias, x, FLOAT_DTYPES, stack.shape[:2])
+            check_tensor(name, bias, x, FLOAT_DTYPES, stack.shape[:2])
     return up, down

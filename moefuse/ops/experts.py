@@ -8,6 +8,7 @@ from torch import Tensor
 from moefuse.ir.spec import Operands
 from moefuse.ops.activations import Activation
 from moefuse.ops.arguments import split_gate_and_up
+from moefuse.ops.branches import Lora, listed
 from moefuse.ops.planning import Settings, plan_call
 from moefuse.runtime.operator import call_moe
 
@@ -25,6 +26,8 @@ def moe(
     gate_up_bias: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
     down_bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    lora: Lora | None = None,
+    adapter_ids: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
     """Apply each token's experts to it, and sum their outputs by the routing weights.
@@ -41,16 +44,25 @@ def moe(
         gate_up_bias: [E, 2I], in the order of `gate_up`; a pair where that is a pair.
         down_bias: [E, H].
         out_dtype: that of `x` by default.
+        lora: a `LowRank`, or a list of them, under any of "gate_up", "gate", "up" and "down".
+        adapter_ids: [...], each token's adapter. An id out of range means none.
         options: those of the backend, such as `deterministic`.
     """
     gate, up, gate_bias, up_bias = split_gate_and_up(gate_up, gate_up_bias)
     given = Operands(x, expert_ids, up, down, expert_weights, gate, up_bias, gate_bias, down_bias)
-    return run_experts(given, Settings(activation, layout, transposed, out_dtype, options))
+    settings = Settings(activation, layout, transposed, out_dtype, options)
+    return run_experts(given, settings, lora, adapter_ids)
 
 
-def run_experts(given: Operands[Tensor], settings: Settings) -> Tensor:
+def run_experts(
+    given: Operands[Tensor],
+    settings: Settings,
+    lora: Lora | None = None,
+    adapter_ids: Tensor | None = None,
+) -> Tensor:
     """`given` holds the tensors as the caller has them: batched, and perhaps transposed."""
-    plan, scalars = plan_call(given, settings)
+    branches = listed(lora, adapter_ids)
+    plan, scalars = plan_call(given, settings, branches)
     x, gate, up, down = given.x, given.gate, given.up, given.down
     if settings.transposed:
         gate, up, down = None if gate is None else gate.mT, up.mT, down.mT
@@ -59,5 +71,6 @@ def run_experts(given: Operands[Tensor], settings: Settings) -> Tensor:
         per_token = [None if t is None else t.reshape(-1, t.shape[-1]) for t in per_token]
     rows, ids, weights = per_token
     biases = (given.up_bias, given.gate_bias, given.down_bias)
-    out = call_moe(Operands(rows, ids, up, down, weights, gate, *biases, scalars), plan)
+    operands = Operands(rows, ids, up, down, weights, gate, *biases, scalars)
+    out = call_moe(operands, plan, branches.operands())
     return out if x.dim() == 2 else out.reshape(*x.shape[:-1], out.shape[-1])

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from moefuse.ir.branch import Adapted, Branch
 from moefuse.ir.device import describe
 from moefuse.ir.options import Options, check_choice
 from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing
 from moefuse.ops.activations import Activation, resolve
 from moefuse.ops.arguments import check_arguments
+from moefuse.ops.branches import NO_BRANCHES, Branches, check_branches
 from moefuse.ops.tape import Recording, Tape, record, replay
 from moefuse.passes.lifting import lift
 from moefuse.passes.planner import make_plan
@@ -57,6 +59,8 @@ def _cached_plan(
     device: torch.device,
     transposed: bool,
     id_rule: str,
+    branches: tuple[tuple[str, int, float | None, bool], ...],
+    adapters: int | None,
 ) -> tuple[str, str]:
     """The plan, or else the reason for none. Neither the cache nor Dynamo would keep an error."""
     try:
@@ -69,6 +73,8 @@ def _cached_plan(
             biases=tuple(name for name in operands if name.endswith("_bias")),
             ids_below=IdRule(id_rule),
             ids_above=IdRule(id_rule),
+            branches=tuple(Branch(Adapted(name), *fields) for name, *fields in branches),  # type: ignore[arg-type]
+            adapters=adapters,
         )
         gpu = describe(device, options.arch)
     except ValueError as refusal:
@@ -90,7 +96,9 @@ def _pairing(given: Operands[Tensor], layout: str, gated: bool) -> tuple[str, tu
     return ("separate", ("gate", "up")) if gated else ("none", ("up",))
 
 
-def _check_and_plan(given: Operands[Tensor], settings: Settings) -> tuple[str, list[Tensor]]:
+def _check_and_plan(
+    given: Operands[Tensor], settings: Settings, lora: Branches
+) -> tuple[str, list[Tensor]]:
     x, (up, down) = given.x, check_arguments(given, settings.transposed)
     experts, out_features, width = down.shape
     gated = given.gate is not None or up.shape[1] != width
@@ -111,6 +119,7 @@ def _check_and_plan(given: Operands[Tensor], settings: Settings) -> tuple[str, l
         x.device,
         guard_scalar(up.stride(2) != 1),
         settings.id_rule,
+        *check_branches(lora, x, up, down, pairing, inputs),
     )
     if refusal:
         raise CannotFuse(refusal)
@@ -120,29 +129,34 @@ def _check_and_plan(given: Operands[Tensor], settings: Settings) -> tuple[str, l
 _checked: dict[tuple[Any, ...], str] = {}
 
 
-def _remembered_plan(given: Operands[Tensor], settings: Settings, activation: str | Tape) -> str:
+def _remembered_plan(
+    given: Operands[Tensor], settings: Settings, lora: Branches, activation: str | Tape
+) -> str:
     key = (
         activation,
         repr(settings[1:]),
         *[(t.shape, t.dtype, t.device) if isinstance(t, Tensor) else type(t) for t in given],
+        *(lora.key() if lora.each else ()),
     )
     if (plan := _checked.get(key)) is None:
         if len(_checked) >= REMEMBERED_CALLS:
             _checked.clear()
-        plan = _checked[key] = _check_and_plan(given, settings)[0]
+        plan = _checked[key] = _check_and_plan(given, settings, lora)[0]
     return plan
 
 
-def plan_call(given: Operands[Tensor], settings: Settings) -> tuple[str, Tensor | None]:
+def plan_call(
+    given: Operands[Tensor], settings: Settings, lora: Branches = NO_BRANCHES
+) -> tuple[str, Tensor | None]:
     """The plan, and the scalars that the activation reads."""
     activation = settings.activation
     eager = not torch.compiler.is_compiling() and type(given.x) is Tensor
     if eager and isinstance(activation, str):
-        return _remembered_plan(given, settings, activation), None
+        return _remembered_plan(given, settings, lora, activation), None
     if eager and isinstance(activation, Recording):
-        plan, scalars = _remembered_plan(given, settings, activation.tape), activation.scalars
+        plan, scalars = _remembered_plan(given, settings, lora, activation.tape), activation.scalars
     else:
-        plan, scalars = _check_and_plan(given, settings)
+        plan, scalars = _check_and_plan(given, settings, lora)
     if not scalars:
         return plan, None
     one = given.x.new_ones(1, dtype=torch.float32)

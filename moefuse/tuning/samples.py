@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from moefuse.ir.branch import MAX_RANK
 from moefuse.ir.layout import Layout, Layouts, is_read_in_place
 from moefuse.ir.plan import Plan
 
@@ -40,6 +41,14 @@ class Samples:
         if name == "ids":
             scores = self._normal((shape[0], max(spec.experts, spec.top_k)), torch.float32, 0, 1)
             return (scores.topk(spec.top_k).indices % spec.experts).to(dtype)
+        if name == "adapter_ids":  # as requests of up to 256 tokens
+            return (
+                torch.arange(shape[0], device=self.device)
+                // (1 if shape[0] <= 256 else 256)
+                % (spec.adapters or 1)
+            ).to(dtype)
+        if name.endswith("_ranks"):
+            return torch.full(shape, MAX_RANK, dtype=dtype, device=self.device)
         # A router's bias or scale is nearly level, so that every expert gets its share of tokens.
         values = self._normal(shape, torch.float32, *((0, 1) if per_token else (1, 0.002)))
         return values > 0 if dtype is torch.bool else values.to(dtype)

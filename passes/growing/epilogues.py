@@ -118,7 +118,7 @@ def fuse_epilogue(
         return layer
     build, x = Builder(epilogue.last), input_of(layer)
     names: dict[Term, str] = {Source(layer, Rows(spec.out_features)): "routed"}
-    extras: dict[str, Node] = {}
+    operands, _, extras = call_parts(layer.args)
     addends: list[Addend] = []
     shared = None
     for source in epilogue.sources:
@@ -148,7 +148,6 @@ def fuse_epilogue(
         shared=shared.spec if shared else None,
         addends=tuple(addends),
     )
-    operands, _, _ = call_parts(layer.args)
     ordered = [extras[name] for name in spec.extra_operands]
     fused = out = build.call(MOE, *operands, plan_for(spec).to_json(), ordered)
     if shape_of(fused) != shape_of(epilogue.last):

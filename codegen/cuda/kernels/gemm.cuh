@@ -34,15 +34,39 @@ template <class G> struct Multiplier {
 #pragma unroll
             for (int each = 0; each < 8 * G::SLICES; ++each) {
                 const int panel = each % 2, k = each / 2 % 4, slice = each / 8 * L::SLICE_BYTES;
-                G::multiply(Height<HEIGHT>(), sums[panel],
-                            panels.at(slice + panel * PANEL_BYTES + k * WEIGHT_STEP),
-                            rows.at(slice + k * 32), step > 0 || each > 1);
+                G::template multiply<G::TRANSPOSED>(
+                    Height<HEIGHT>(), sums[panel],
+                    panels.at(slice + panel * PANEL_BYTES + k * WEIGHT_STEP),
+                    rows.at(slice + k * 32), step > 0 || each > 1);
             }
             await_products();  // meanwhile the other group keeps the tensor cores busy
             if (threadIdx.x % 32 == 0) stage.empty().arrive();
         }
+        if constexpr (G::LANES > 0) expand<HEIGHT>();
 #pragma unroll
         for (int i = 0; i < HEIGHT / 2; ++i) pin(sums[0][i]), pin(sums[1][i]);
+    }
+
+    // The stages that `Expander` fills.
+    template <int HEIGHT> __device__ __forceinline__ void expand() {
+#pragma unroll 1
+        for (int pieces = L::PIECES; pieces == L::PIECES; stage.advance()) {
+            stage.full().wait(stage.lap);
+            pieces = uniform(L::control().pieces[stage.index]);
+#pragma unroll 1
+            for (int piece = 0; piece < pieces; ++piece) {
+                const int slice = piece / 4, lines = piece % 4 * PIECE_RANKS * LINE_BYTES;
+                const Operand panels(stage.panel(slice, 2 * group)), rows(stage.rows(slice));
+                begin_products();
+#pragma unroll
+                for (int panel = 0; panel < 2; ++panel)
+                    G::template multiply<true>(Height<HEIGHT>(), sums[panel],
+                                               panels.at(panel * PANEL_BYTES + lines),
+                                               rows.at(piece % 4 * 32), true);
+                await_products();
+            }
+            if (threadIdx.x % 32 == 0) stage.empty().arrive();
+        }
     }
 
     // With the lowest instruction, from LOW to HIGH, that covers the job.
@@ -126,7 +150,7 @@ __device__ void grouped_gemm(const G& operands, const Loader<G>& loader, Sink si
     constexpr bool REBALANCES = G::GROUPS == 2 && G::ROWS > 96;
     if (const int group = uniform(threadIdx.x / GROUP_THREADS); group == 0) {
         if constexpr (REBALANCES) give_registers<56>();
-        loader.run();
+        loader.run(operands);
     } else {
         if constexpr (REBALANCES) take_registers<224>();
         Multiplier<G>(operands, group - 1).run(sink);

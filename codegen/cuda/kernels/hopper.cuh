@@ -101,8 +101,13 @@ template <int PENDING> __device__ inline void await_stores() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-// Between a thread's writes to shared memory and a store of them.
-__device__ inline void show_to_stores() {
+__device__ inline void write_shared(uint32 target, uint4 value) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+                 ::"r"(target), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+// Between a thread's writes to shared memory and a store or a product that reads them.
+__device__ inline void show_to_async_units() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

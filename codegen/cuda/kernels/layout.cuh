@@ -7,6 +7,7 @@
 constexpr int PANEL_ROWS = 64;  // weight rows in one product
 constexpr int PANEL_BYTES = PANEL_ROWS * LINE_BYTES;
 constexpr int GRAIN = 16;  // tiles of tokens are a multiple of this high
+constexpr int PIECE_RANKS = 16;  // see `Expander`
 constexpr int CLAIMS = 16;  // more than the jobs by which one loading warp can lead another
 
 template <class G> struct Layout {
@@ -18,11 +19,13 @@ template <class G> struct Layout {
 
     // A stage is a few slices, each one line deep: the panels, then the rows.
     static constexpr int SLICE_BYTES = PANELS * PANEL_BYTES + G::ROWS * LINE_BYTES;
+    static constexpr int PIECES = G::SLICES * LINE / PIECE_RANKS;
     static constexpr int RING_BYTES = G::STAGES * G::SLICES * SLICE_BYTES;
 
     struct Control {
         Job jobs[G::STAGES];  // each travels with its first stage
         uint64 full[G::STAGES], empty[G::STAGES];
+        int pieces[G::STAGES];  // in a stage of LoRA
         volatile int claims[CLAIMS];
     };
     static_assert(RING_BYTES + G::STAGING_BYTES + sizeof(Control) <= G::SHARED_BYTES);

@@ -1,7 +1,7 @@
 // The group of warps that takes a grouped GEMM's jobs and fills its stages.
 #pragma once
 
-#include "layout.cuh"
+#include "expanding.cuh"
 
 template <class G> struct Loader {
     using L = Layout<G>;
@@ -68,7 +68,7 @@ template <class G> struct Loader {
         return uniform(posted);
     }
 
-    __device__ void run() const {
+    __device__ void run(const G& operands) const {
         const bool leads = uniform(threadIdx.x) == 0;
         if (leads && elected()) prefetch_map(even_panels), prefetch_map(odd_panels);
         await_earlier_kernel();
@@ -85,6 +85,7 @@ template <class G> struct Loader {
         Stage stage;
         for (int turn = 0, claim = 0; number < jobs; ++turn) {
             const Job job = find_job(entry, number);
+            const Expander<G> expander(operands, job);
             int slots[PASSES];
 #pragma unroll
             for (int pass = 0; pass < PASSES; ++pass) {
@@ -105,6 +106,7 @@ template <class G> struct Loader {
                     if (number < jobs) entry = table->entry(number / COLUMN_BLOCKS);
                 }
             }
+            expander.run(stage);
         }
         stage.empty().wait(stage.lap ^ 1);
         if (threadIdx.x == 0) L::control().jobs[stage.index].height = -1, stage.full().arrive();

@@ -68,7 +68,7 @@ template <class G> struct TmaSink {
                 for (int line = 0; line < L::GROUP_LINES; ++line)
                     write_transposed(staged(line, row) + own, outputs(line, row));
             }
-            show_to_stores();
+            show_to_async_units();
             sync_group(group);
             if (leads && elected()) {
                 // The map has two row dimensions. The box overhangs the first by the rows to drop.
