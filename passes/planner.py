@@ -85,7 +85,7 @@ def _pinned(legal: list[Strategy], options: Options) -> dict[int, list[Strategy]
     return left
 
 
-def _crossovers(best: Callable[[int], Strategy], known: Iterable[int]) -> Iterator[int]:
+def crossovers(best: Callable[[int], object], known: Iterable[int] = ()) -> Iterator[int]:
     """Each token count at which the best strategy differs from the one before."""
     for low, high in itertools.pairwise(sorted({*SAMPLED_TOKENS, *known})):
         while (current := best(low)) != best(high):
@@ -122,7 +122,7 @@ def make_plan(spec: MoeSpec, device: Device, options: Options, transposed: bool 
         schedule, finalize, sharing = strategy = best(tokens)
         return Regime(tokens, schedule, finalize, *pack(required_buffers(spec, *strategy)), sharing)
 
-    regimes = tuple(map(regime, (1, *_crossovers(best, pinned))))
+    regimes = tuple(map(regime, (1, *crossovers(best, pinned))))
     return _within_limit(Plan(spec, device, regimes, options))
 
 

@@ -16,6 +16,7 @@ from moefuse.codegen.schedules import generate
 from moefuse.ir.chunks import largest_chunk, split
 from moefuse.ir.device import Device, describe
 from moefuse.ir.layout import ALIGNMENT, Layout, Layouts
+from moefuse.ir.linear import LinearPlan
 from moefuse.ir.plan import Plan, Regime
 from moefuse.ir.router import Router
 from moefuse.ir.spec import MoeSpec
@@ -40,7 +41,7 @@ from moefuse.torch_internals import matmul_precision
 
 REMEMBERED_CALLS = 4096
 
-Program = TypeVar("Program", Plan, Router)
+Program = TypeVar("Program", Plan, Router, LinearPlan)
 
 
 @functools.cache
@@ -81,19 +82,17 @@ class Launcher(CallLauncher):
             regime = plan.regime(tokens)
             workspace = workspace_of(regime, tokens)
             sums = "sums" if "sums" in workspace.views else "out"  # a plain fp32 result is its own
-            zeroed = sums if regime.finalize is Finalize.SCATTER else None
+            scatters = regime.finalize is Finalize.SCATTER
             kernels = choose_kernels(plan, layouts, gpu, tokens, tactic)
             if interpreting() and any(kernel.cuda for kernel in kernels):  # it runs only Triton
                 in_triton = replace(plan, options=replace(plan.options, target=Target.TRITON))
                 kernels = choose_kernels(in_triton, layouts, gpu, tokens)
-            return Work(kernels, workspace, zeroed)
+            return Work(
+                kernels, workspace, (lambda values: values[sums].zero_()) if scatters else None
+            )
 
         shapes, chunks = plan.operand_shapes(0), split(len(x), plan.chunk_tokens)
         super().__init__(tensors, shapes, plan.results(len(x)), chunks, work_for, gpu.arch)
-
-    def __call__(self, tensors: dict[str, Tensor]) -> Tensor:
-        """The layer's own result."""
-        return self.run([tensors[name] for name in self.operand_names])[0]
 
 
 class RouterLauncher(CallLauncher):

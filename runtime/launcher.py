@@ -19,13 +19,13 @@ class Work(NamedTuple):
 
     kernels: Sequence[Kernel]
     workspace: Workspace
-    zeroed: str | None = None  # the tensor that the kernels add into
+    prelude: Callable[[Values], object] | None = None  # torch's own work, ahead of the kernels
 
 
 class _Loaded(NamedTuple):
     frame: Frame
     kernels: Sequence[LoadedKernel]
-    zeroed: str | None
+    prelude: Callable[[Values], object] | None
 
 
 class CallLauncher:
@@ -61,10 +61,14 @@ class CallLauncher:
             example = Values(frame, self._rows(examples, range(tokens)), ())
             with torch.cuda.device(self._gpu if self._gpu is not None else -1):
                 kernels = [load(each, arch, self._gpu).bind(example) for each in work.kernels]
-            return _Loaded(frame, kernels, work.zeroed)
+            return _Loaded(frame, kernels, work.prelude)
 
         by_size = {tokens: loaded(tokens, work) for tokens, work in works.items()}
         self._chunks = [(rows, by_size[len(rows)]) for rows in chunks]
+
+    def __call__(self, tensors: dict[str, Tensor]) -> Tensor:
+        """The layer's own result."""
+        return self.run([tensors[name] for name in self.operand_names])[0]
 
     def _rows(self, tensors: Sequence[Tensor], rows: range) -> list[Tensor]:
         pairs = zip(tensors, [*self._has_rows, False], strict=True)
@@ -83,10 +87,10 @@ class CallLauncher:
         made = [allocate() for allocate in self._allocators]
         whole, chunks = [*operands, *made], self._chunks
         stream = current_stream(gpu or 0) if self._has_streams else None
-        for rows, (frame, kernels, zeroed) in chunks:
+        for rows, (frame, kernels, prelude) in chunks:
             tensors = whole if len(chunks) == 1 else self._rows(whole, rows)
             values = Values(frame, tensors, list(map(Tensor.data_ptr, tensors)))
-            if zeroed:
-                values[zeroed].zero_()
+            if prelude:
+                prelude(values)
             launch_all(kernels, values, stream)
         return made[:-1]

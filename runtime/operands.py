@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moefuse.ir.layout import ALIGNMENT, Layout, is_read_in_place
+from moefuse.ir.linear import LinearSpec
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 from moefuse.ir.spec import COMPUTE_DTYPES, MAX_SLOTS, MoeSpec
@@ -74,6 +75,15 @@ def check_operands(plan: Plan, tensors: dict[str, Tensor]) -> None:
     _check(tensors, plan.operand_shapes(len(x)), functools.partial(allowed_dtypes, spec))
     if (slots := len(x) * spec.top_k) > MAX_SLOTS:
         raise ValueError(f"tokens times experts per token must be at most {MAX_SLOTS}, got {slots}")
+
+
+def check_linear_operands(spec: LinearSpec, tensors: dict[str, Tensor]) -> None:
+    exact = {"x": spec.dtype, "weight": spec.weight_dtype, "gain": torch.float32}
+    for name, branch in spec.named_branches.items():
+        exact |= {f"{name}_a": branch.a_dtype, f"{name}_b": branch.b_dtype}
+        exact |= {f"{name}_scale": torch.float32, f"{name}_ranks": torch.int32}
+    allowed = {"ids": ID_DTYPES, "bias": COMPUTE_DTYPES} | {n: (each,) for n, each in exact.items()}
+    _check(tensors, spec.operand_shapes(len(tensors["x"])), allowed.__getitem__)
 
 
 def layouts_of(

@@ -1,6 +1,7 @@
 """`torch.ops.moefuse.moe`, `route` and `routed_moe`: a layer, its router, and the two as one.
 
-Each carries its plan as a string, because no pass runs when Inductor finds a graph in its cache.
+`lora_linear` is a linear layer with low-rank branches. Each carries its plan as a string, because
+no pass runs when Inductor finds a graph in its cache.
 """
 
 import functools
@@ -13,12 +14,20 @@ from torch import Tensor
 
 from moefuse.ir.definition import routed_definition
 from moefuse.ir.invariance import token_by_token
+from moefuse.ir.linear import LinearPlan, linear_definition
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 from moefuse.ir.spec import Operands
 from moefuse.runtime.executor import Executor, Launcher, RouterLauncher
+from moefuse.runtime.linear import LinearLauncher
 from moefuse.runtime.loader import interpreting
-from moefuse.runtime.operands import check_names, check_operands, check_router_operands, named
+from moefuse.runtime.operands import (
+    check_linear_operands,
+    check_names,
+    check_operands,
+    check_router_operands,
+    named,
+)
 from moefuse.torch_internals import Shortcuts, break_graph_at, would_reach_its_kernel
 
 _OPERANDS = len(Operands._fields)
@@ -47,13 +56,23 @@ def _router_executor(router: str) -> Executor[Router]:
     return Executor(Router.from_json(router), RouterLauncher)
 
 
+@functools.cache
+def _linear_executor(plan: str) -> Executor[LinearPlan]:
+    return Executor(LinearPlan.from_json(plan), LinearLauncher)
+
+
 def reload_tactics() -> None:
     """Make later calls read the tactic table again. A captured CUDA graph keeps its kernels."""
     _executor.cache_clear()
+    _linear_executor.cache_clear()
 
 
 def read_plan(text: str) -> Plan:
     return _executor(text).program
+
+
+def read_linear_plan(text: str) -> LinearPlan:
+    return _linear_executor(text).program
 
 
 def read_router(text: str) -> Router:
@@ -83,12 +102,15 @@ def _evaluate(executor: Executor[Any], operands: Sequence[Tensor]) -> list[Tenso
     return _define(executor.program, executor.named(operands))
 
 
-def _define(program: Plan | Router, tensors: dict[str, Tensor]) -> list[Tensor]:
+def _define(program: Plan | Router | LinearPlan, tensors: dict[str, Tensor]) -> list[Tensor]:
     """Run the PyTorch definition."""
     run: Callable[[Any], list[Tensor]]
     if isinstance(program, Plan):
         check_operands(program, tensors)
         run = functools.partial(routed_definition, program)
+    elif isinstance(program, LinearPlan):
+        check_linear_operands(program.spec, tensors)
+        run = functools.partial(linear_definition, program.spec)
     else:
         check_router_operands(program, tensors)
         run = program
@@ -113,6 +135,17 @@ def run_routed_moe(operands: list[Tensor], plan: str) -> list[Tensor]:
 
 def run_route(operands: list[Tensor], router: str) -> list[Tensor]:
     return _evaluate(_router_executor(router), operands)
+
+
+def run_lora_linear(operands: list[Tensor], plan: str) -> Tensor:
+    return _evaluate(_linear_executor(plan), operands)[0]
+
+
+def _infer_linear(operands: list[Tensor], plan: str) -> Tensor:
+    x, spec = operands[0], read_linear_plan(plan).spec
+    if needs_gradients(*operands):
+        break_graph_at(LORA_LINEAR, x)
+    return x.new_empty(x.shape[0], spec.outputs, dtype=spec.out_dtype)
 
 
 def _infer_result(*arguments: Any) -> Tensor:
@@ -162,7 +195,24 @@ ROUTE = _register("route(Tensor[] operands, str router) -> Tensor[]", run_route,
 ROUTED_MOE = _register(
     "routed_moe(Tensor[] operands, str plan) -> Tensor[]", run_routed_moe, _infer_routed
 )
-IMPLEMENTATIONS: Shortcuts = {MOE: run_moe, ROUTE: run_route, ROUTED_MOE: run_routed_moe}
+LORA_LINEAR = _register(
+    "lora_linear(Tensor[] operands, str plan) -> Tensor", run_lora_linear, _infer_linear
+)
+IMPLEMENTATIONS: Shortcuts = {
+    MOE: run_moe,
+    ROUTE: run_route,
+    ROUTED_MOE: run_routed_moe,
+    LORA_LINEAR: run_lora_linear,
+}
+_run_linear_untraced = torch.compiler.disable(run_lora_linear)
+
+
+def call_lora_linear(operands: list[Tensor], plan: str) -> Tensor:
+    """`LORA_LINEAR`, without the dispatcher's cost where it would have nothing to do."""
+    is_direct = not torch.compiler.is_compiling() and would_reach_its_kernel(operands)
+    return (_run_linear_untraced if is_direct else LORA_LINEAR)(operands, plan)
+
+
 _run_moe_untraced = torch.compiler.disable(run_moe)
 
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from moefuse.ir.plan import Regime
 from moefuse.ir.sizes import as_function
 
+BUFFER_ALIGNMENT = 128  # a line of the cache
+
 
 class View(NamedTuple):
     dtype: torch.dtype
@@ -28,6 +30,15 @@ class View(NamedTuple):
 class Workspace(NamedTuple):
     size: int
     views: Mapping[str, View]
+
+
+def in_a_row(buffers: Mapping[str, tuple[torch.dtype, tuple[int, ...]]]) -> Workspace:
+    """For buffers that all live together."""
+    size, views = 0, {}
+    for name, (dtype, shape) in buffers.items():
+        views[name] = View(dtype, shape, size)
+        size += BUFFER_ALIGNMENT * math.ceil(views[name].size / BUFFER_ALIGNMENT)
+    return Workspace(size, views)
 
 
 @functools.cache

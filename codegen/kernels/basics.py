@@ -77,6 +77,14 @@ def prefetch(pointers: tl.tensor) -> None:
         tl.inline_asm_elementwise(instruction, "=r,l", [pointers], tl.int32, False, 1)
 
 
+@triton.jit
+def count_bits(word: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        return tl.sum((word >> tl.arange(0, 32)) & 1)
+    else:
+        return libdevice.popc(word)
+
+
 # The interpreter has no libdevice, so it takes these from their definitions, in fp64.
 
 

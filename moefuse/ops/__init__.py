@@ -2,6 +2,7 @@
 
 from moefuse.ops.activations import biased_swiglu
 from moefuse.ops.experts import moe
+from moefuse.ops.linear import lora_linear
 from moefuse.ops.lowrank import LowRank
 
-__all__ = ["LowRank", "biased_swiglu", "moe"]
+__all__ = ["LowRank", "biased_swiglu", "lora_linear", "moe"]

@@ -1,0 +1,152 @@
+"""A linear layer with low-rank branches: its spec, its plan and its PyTorch definition."""
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from moefuse.ir.device import Device
+from moefuse.ir.options import Options
+from moefuse.ir.serial import from_json, to_json
+
+
+@dataclass(frozen=True)
+class LinearBranch:
+    rank: int
+    a_dtype: torch.dtype
+    b_dtype: torch.dtype
+    scale: float | None = 1.0  # None if it is an operand, with a number for each adapter
+    has_ranks: bool = False  # an operand says how much of the rank each adapter has
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    """out = gain * (weight @ x) + the sum of scale * (b @ a @ x) over the branches + bias."""
+
+    inputs: int
+    outputs: int
+    dtype: torch.dtype  # of x
+    weight_dtype: torch.dtype
+    out_dtype: torch.dtype
+    branches: tuple[LinearBranch, ...]
+    adapters: int | None = None  # each token names one of so many; None if there are no ids
+    has_bias: bool = False
+    has_gain: bool = False
+
+    @property
+    def named_branches(self) -> dict[str, LinearBranch]:
+        """By the prefix of their operands' names."""
+        return {f"lora{number}": branch for number, branch in enumerate(self.branches)}
+
+    def operand_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        """In the order that `torch.ops.moefuse.lora_linear` takes them."""
+        shapes: dict[str, tuple[int, ...]] = {
+            "x": (tokens, self.inputs),
+            "weight": (self.outputs, self.inputs),
+        }
+        shapes |= {"bias": (self.outputs,)} if self.has_bias else {}
+        shapes |= {"gain": (self.outputs,)} if self.has_gain else {}
+        shapes |= {"ids": (tokens,)} if self.adapters else {}
+        stacked = (self.adapters,) if self.adapters else ()
+        for name, branch in self.named_branches.items():
+            shapes[f"{name}_a"] = (*stacked, branch.rank, self.inputs)
+            shapes[f"{name}_b"] = (*stacked, self.outputs, branch.rank)
+            shapes |= {f"{name}_scale": (self.adapters or 1,)} if branch.scale is None else {}
+            shapes |= {f"{name}_ranks": (self.adapters or 1,)} if branch.has_ranks else {}
+        return shapes
+
+
+class Base(StrEnum):
+    """What computes the product with the layer's own weight."""
+
+    SPLIT = "split"  # more programs of the shrink's launch, each for a part of the inputs
+    FUSED = "fused"  # the expand's programs, while the shrink runs
+    LIBRARY = "library"  # torch's own matrix product
+
+
+@dataclass(frozen=True)
+class LinearRegime:
+    first_token: int
+    base: Base
+
+
+@dataclass(frozen=True)
+class LinearPlan:
+    spec: LinearSpec
+    device: Device
+    regimes: tuple[LinearRegime, ...]
+    options: Options
+
+    def operand_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        return self.spec.operand_shapes(tokens)
+
+    def regime(self, tokens: int) -> LinearRegime:
+        after = bisect.bisect_right(self.regimes, tokens, key=lambda regime: regime.first_token)
+        return self.regimes[max(after - 1, 0)]
+
+    def to_json(self, indent: int | None = None) -> str:
+        return to_json(self, indent)
+
+    @staticmethod
+    def from_json(text: str) -> "LinearPlan":
+        return from_json(LinearPlan, text)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How one launch is cut into programs."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int = 4
+    stages: int = 3
+    splits: int = 1  # programs that share one sum
+    thin: bool = False  # the tokens are the narrow matrix operand
+    tma: bool = False
+
+
+@dataclass(frozen=True)
+class LinearTactic:
+    base: Base
+    shrink: Cut  # and the base, if that is split
+    expand: Cut  # and the base, if that is fused
+    dependent_launch: bool = False
+    tf32: bool = False
+
+
+def _adapted(spec: LinearSpec, tensors: Mapping[str, Tensor], x: Tensor, adapter: int) -> Tensor:
+    """What one adapter's branches add for these rows, in fp32."""
+    total = x.new_zeros(len(x), spec.outputs)
+    for name, branch in spec.named_branches.items():
+        a, b = tensors[f"{name}_a"], tensors[f"{name}_b"]
+        a, b = (a[adapter], b[adapter]) if spec.adapters else (a, b)
+        rank = max(0, int(tensors[f"{name}_ranks"][adapter])) if branch.has_ranks else branch.rank
+        scale = tensors[f"{name}_scale"][adapter] if branch.scale is None else branch.scale
+        if rank:
+            total = total + (x @ a[:rank].float().T * scale) @ b[:, :rank].float().T
+    return total
+
+
+def linear_definition(spec: LinearSpec, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    x, bias = tensors["x"], tensors.get("bias")
+    common = torch.promote_types(spec.dtype, spec.weight_dtype)
+    # As torch's own layer adds it, so that a row with no adapter has that layer's bits.
+    inner = bias if bias is not None and bias.dtype == common and not spec.has_gain else None
+    out = functional.linear(x.to(common), tensors["weight"].to(common), inner).float()
+    if spec.has_gain:
+        out = out * tensors["gain"]
+    if bias is not None and inner is None:
+        out = out + bias
+    if spec.adapters:
+        ids = tensors["ids"].long()
+        for adapter in ids[(ids >= 0) & (ids < spec.adapters)].unique().tolist():
+            (rows,) = torch.where(ids == adapter)
+            out.index_add_(0, rows, _adapted(spec, tensors, x[rows].float(), adapter))
+    else:
+        out = out + _adapted(spec, tensors, x.float(), 0)
+    return [out.to(spec.out_dtype)]

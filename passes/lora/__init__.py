@@ -1,0 +1,1 @@
+"""LoRA on linear layers: finding it, planning it and replacing it."""

@@ -1,0 +1,111 @@
+"""What a linear layer with branches costs, fused and unfused, and which base each T gets.
+
+The constants were fitted on an H200. They only have to rank the choices.
+"""
+
+import functools
+import statistics
+from collections.abc import Sequence
+
+import sympy
+import torch
+
+from moefuse.ir.device import Device
+from moefuse.ir.linear import Base, LinearPlan, LinearRegime, LinearSpec
+from moefuse.ir.options import Options
+from moefuse.ir.sizes import T, as_function
+from moefuse.ir.strategy import Target
+from moefuse.passes.costs import LAUNCH_US
+from moefuse.passes.planner import crossovers
+
+BANDWIDTH = 0.85  # these three are shares of the peak
+LIBRARY_ARITHMETIC = 0.78
+BRANCH_ARITHMETIC = 0.35
+SPLIT_PRODUCTS = 3  # of bf16 numbers, for one product of wider ones
+TILE = 128 * 64  # outputs of the least program that multiplies at full speed
+
+
+def _product(device: Device, inputs: int, outputs: int, itemsize: int, rate: float) -> sympy.Expr:
+    moved = itemsize * (inputs * outputs + T * (inputs + outputs))
+    times = moved / (device.bytes_per_us * BANDWIDTH), 2 * T * inputs * outputs / rate
+    return sympy.Max(*times, evaluate=False)
+
+
+def _own_arithmetic(spec: LinearSpec, device: Device) -> float:
+    """The share of the peak that the generated product reaches."""
+    if spec.dtype is torch.float32:
+        return 0.4
+    return 0.74 if device.arch // 10 == 9 else 0.65
+
+
+def fused_microseconds(spec: LinearSpec, device: Device, base: Base) -> sympy.Expr:
+    peak, itemsize = device.matrix_rate(spec.weight_dtype), spec.weight_dtype.itemsize
+    share = LIBRARY_ARITHMETIC if base is Base.LIBRARY else _own_arithmetic(spec, device)
+    time = _product(device, spec.inputs, spec.outputs, itemsize, peak * share)
+    per_output = T * spec.outputs / device.bytes_per_us
+    if base is Base.LIBRARY:
+        time += 2 * LAUNCH_US + 2 * itemsize * per_output
+    elif base is Base.SPLIT:
+        time += 2 * 4 * per_output
+    else:  # with few outputs, some processors have none
+        idle = sympy.Max(0, 1 - T * spec.outputs / (TILE * device.processors), evaluate=False)
+        time *= 1 + idle / 2
+    for branch in spec.branches:
+        products = SPLIT_PRODUCTS if itemsize < branch.b_dtype.itemsize else 1
+        flops = 2 * T * branch.rank * (spec.inputs + spec.outputs) * products
+        time += flops / (peak * BRANCH_ARITHMETIC)
+    return time + 2 * LAUNCH_US
+
+
+def unfused_microseconds(spec: LinearSpec, device: Device) -> sympy.Expr:
+    """A launch for each product and each cast of x, and one for the sum."""
+
+    def library(inputs: int, outputs: int, dtype: torch.dtype) -> sympy.Expr:
+        rate = device.matrix_rate(dtype) * LIBRARY_ARITHMETIC
+        return LAUNCH_US + _product(device, inputs, outputs, dtype.itemsize, rate)
+
+    time = library(spec.inputs, spec.outputs, spec.dtype) + LAUNCH_US
+    moved = spec.outputs * (spec.dtype.itemsize + spec.out_dtype.itemsize)
+    for branch in spec.branches:
+        time += library(spec.inputs, branch.rank, branch.a_dtype)
+        time += library(branch.rank, spec.outputs, branch.b_dtype)
+        moved += spec.outputs * branch.b_dtype.itemsize
+    for dtype in {branch.a_dtype for branch in spec.branches} - {spec.dtype}:
+        time += LAUNCH_US
+        moved += spec.inputs * (spec.dtype.itemsize + dtype.itemsize)
+    return time + T * moved / device.bytes_per_us
+
+
+def speedup(plan: LinearPlan, token_counts: Sequence[int]) -> float:
+    """What fusing is expected to gain, as a geometric mean."""
+    unfused = unfused_microseconds(plan.spec, plan.device)
+
+    def at(tokens: int) -> float:
+        fused = fused_microseconds(plan.spec, plan.device, plan.regime(tokens).base)
+        return float((unfused / fused).subs(T, tokens))
+
+    return statistics.geometric_mean(map(at, token_counts))
+
+
+def legal_bases(spec: LinearSpec, options: Options) -> list[Base]:
+    if options.target == Target.CUDA:
+        raise ValueError(
+            "target='cuda' cannot go with LoRA on a linear layer: its kernels have no CUDA form. "
+            "Leave target out, or use target='triton'"
+        )
+    if options.batch_invariant:
+        return [Base.FUSED]
+    has_library = options.target is None and spec.dtype == spec.weight_dtype
+    return [base for base in Base if has_library or base is not Base.LIBRARY]
+
+
+@functools.cache
+def plan_linear(spec: LinearSpec, device: Device, options: Options) -> LinearPlan:
+    bases = legal_bases(spec, options)
+    costs = {base: as_function(fused_microseconds(spec, device, base)) for base in bases}
+
+    def best(tokens: int) -> Base:
+        return min(bases, key=lambda base: costs[base](tokens))
+
+    regimes = (LinearRegime(tokens, best(tokens)) for tokens in (1, *crossovers(best)))
+    return LinearPlan(spec, device, tuple(regimes), options)
