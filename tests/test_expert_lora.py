@@ -94,6 +94,7 @@ def test_scatter_chunks_and_no_tokens(launched):
     assert "moe_combine" not in launched
     (plan,) = moefuse.explain(lambda: layer.run(lora=lora, adapter_ids=ids, schedule="thin")).plans
     small = dict(schedule="thin", max_workspace_bytes=plan.workspace_bytes(16))
+    launched.clear()
     assert_rows_close(layer.run(lora=lora, adapter_ids=ids, **small), expected)
     assert launched.count("moe_combine") == 2
     empty = replace(layer, x=layer.x[:0], ids=layer.ids[:0], weights=layer.weights[:0])

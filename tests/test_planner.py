@@ -117,7 +117,7 @@ def test_a_plan_survives_json():
 @pytest.mark.parametrize(
     "old, new, message",
     [
-        ('"format": 3', '"format": 99', "format 99"),
+        ('"format": 4', '"format": 99', "format 99"),
         ('"offset": "0"', '"offset": ' + json.dumps("__import__('os').getpid()"), "not a size"),
         ('"result": "v0"', '"result": "print(1)"', "malformed formula"),
         ('"experts": 8', '"experts": "print(1)"', "expected a value of type"),
