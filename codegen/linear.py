@@ -86,6 +86,7 @@ class LinearLayer:
             inputs=self.spec.inputs,
             outputs=self.spec.outputs,
             adapters=self.spec.adapters or 1,
+            branches=len(self.spec.branches),
         )
 
     def _share(self, cut: Cut, columns: int | None = None) -> str:
@@ -130,10 +131,8 @@ class LinearLayer:
         """Each branch has a range of the programs, and a split base has the last."""
         spec, cut, is_split = self.spec, self.tactic.shrink, self.tactic.base is Base.SPLIT
         entry = Entry("lora_shrink", "Each token times its adapter's first factors.")
-        lines = [
-            f"layer = {self._layer(entry, cut, ['x', 'weight'] if is_split else ['x'])}",
-            f"program, tiles = tl.program_id(0), tl.cdiv(tokens, {cut.rows})",
-        ]
+        layer = self._layer(entry, cut, ["x", "weight"] if is_split else ["x"])
+        lines = [f"program, tiles = tl.program_id(0), tl.cdiv(tokens, {cut.rows})"]
         jobs: list[tuple[int, str, dict[str, object]]] = []
         for name, branch in spec.named_branches.items():
             lanes, group = self._lanes(name, lanes_within(cut.columns, spec, branch.a_dtype))
@@ -149,7 +148,7 @@ class LinearLayer:
         done, dependent = 0, self.tactic.dependent_launch
         for blocks, body, arguments in jobs:
             own = f"program - {done} * tiles" if done else "program"
-            text = call(body, layer="layer", **arguments, program=own, dependent_launch=dependent)
+            text = call(body, layer=layer, **arguments, program=own, dependent_launch=dependent)
             test = f"{'elif' if done else 'if'} program < {(done := done + blocks * cut.splits)}"
             lines += [f"{test} * tiles:", indent(text)]
         result = "partial" if is_split else "lora0_shrunk"
@@ -163,11 +162,11 @@ class LinearLayer:
             call(
                 "Expansion",
                 b=self._factor(
-                    entry, name, "b", *self._lanes(name, lanes_within(cut.depth, spec, b.b_dtype))
+                    entry, name, "b", *self._lanes(name, lanes_within(cut.lanes, spec, b.b_dtype))
                 ),
                 scale=b.scale,
                 scales=self._tensor(entry, f"{name}_scale"),
-                stages=min(cut.stages, 3),
+                stages=3 if cut.lanes > 32 else 6,
             )
             for name, b in spec.named_branches.items()
         ]

@@ -9,7 +9,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from moefuse.codegen.kernels.basics import await_inputs, below, count_bits, narrow, prefetch
+from moefuse.codegen.kernels.basics import (
+    INTERPRETED,
+    await_inputs,
+    below,
+    count_bits,
+    narrow,
+    prefetch,
+)
 from moefuse.codegen.kernels.strips import (
     Matrix,
     Share,
@@ -32,6 +39,7 @@ class Linear(NamedTuple):
     inputs: tl.constexpr
     outputs: tl.constexpr
     adapters: tl.constexpr
+    branches: tl.constexpr
 
 
 class Factor(NamedTuple):
@@ -129,8 +137,10 @@ def shrink(
             for line in range(split * PREFETCHED_LINES, lines, share.splits * PREFETCHED_LINES):
                 prefetch_rows(rows[:, None], line, layer.outputs)
         x = strip_of(layer.x, first_token, layer.tokens, share.rows)
-        lanes = Strip(starts[:, None], exists[:, None], a.strides[2], False)
-        sums = multiply_strips(x, lanes, split, layer.inputs, share)
+        lanes = Strip(starts[:, None], exists[:, None])
+        sums = multiply_strips(
+            layer.x, x, Matrix(a.data, a.strides[1:], False), lanes, split, layer.inputs, share
+        )
         row = split.to(tl.int64) * layer.tokens + by_row(token, share)
         is_own = (by_row(own, share) == by_column(adapter, share)) & by_column(exists, share)
         tl.store(a.shrunk + row * a.rank + by_column(rank, share), sums, is_own)
@@ -149,13 +159,13 @@ def multiply_part(
     split, job = program % share.splits, program // share.splits
     first_token, first_column = job // blocks * share.rows, job % blocks * share.columns
     weight = strip_of(layer.weight, first_column, layer.outputs, share.columns)
-    if dependent_launch and weight.stride == 1:
+    if dependent_launch and layer.weight.strides[1] == 1:
         starts = tl.where(weight.place, weight.data, layer.weight.data)
         prefetch_rows(starts, split * PREFETCHED_LINES, layer.inputs)
     await_inputs(dependent_launch)
 
     x = strip_of(layer.x, first_token, layer.tokens, share.rows)
-    sums = multiply_strips(x, weight, split, layer.inputs, share)
+    sums = multiply_strips(layer.x, x, layer.weight, weight, split, layer.inputs, share)
     token = by_row(first_token + tl.arange(0, share.rows), share)
     column = by_column(first_column + tl.arange(0, share.columns), share)
     cells = partial + (split.to(tl.int64) * layer.tokens + token) * layer.outputs + column
@@ -175,9 +185,15 @@ def sum_splits(
 @triton.jit
 def finite(tile: tl.tensor) -> tl.tensor:
     """Other adapters' tokens multiply a lane by zero, which would not cancel an infinity or NaN."""
-    largest: tl.constexpr = 65504.0 if tile.dtype == tl.float16 else 3e38
-    wide = tile.to(tl.float32)
-    return tl.where(tl.abs(wide) < float("inf"), wide, largest).to(tile.dtype)
+    if tile.dtype == tl.bfloat16 and not INTERPRETED:
+        clamp: tl.constexpr = """{ .reg .b32 most, least;
+            mov.b32 most, 0x7F7F7F7F; mov.b32 least, 0xFF7FFF7F;
+            min.bf16x2 $0, $1, most; max.bf16x2 $0, $0, least; }"""
+        return tl.inline_asm_elementwise(clamp, "=r,r", [tile], tl.bfloat16, True, 2)
+    else:
+        largest: tl.constexpr = 65504.0 if tile.dtype == tl.float16 else 3e38
+        wide = tile.to(tl.float32)
+        return tl.where(tl.abs(wide) < float("inf"), wide, largest).to(tile.dtype)
 
 
 @triton.jit
@@ -263,7 +279,7 @@ def expand_groups(
 @triton.jit
 def finish_linear(
     layer: Linear,
-    branches: tuple[Expansion, ...],
+    branches: "tuple[Expansion, ...]",
     output: Output,
     share: Share,
     dependent_launch: tl.constexpr,
@@ -282,7 +298,7 @@ def finish_linear(
     if output.partial is None:
         x = strip_of(layer.x, first_token, layer.tokens, share.rows)
         weight = strip_of(layer.weight, first_column, layer.outputs, share.columns)
-        sums = multiply_strips(x, weight, 0, layer.inputs, share)
+        sums = multiply_strips(layer.x, x, layer.weight, weight, 0, layer.inputs, share)
         await_inputs(dependent_launch, eager=True)
     else:
         await_inputs(dependent_launch, eager=True)
@@ -291,7 +307,7 @@ def finish_linear(
 
     if output.gain is not None:
         sums *= by_column(tl.load(output.gain + column, inside, 0.0), share)
-    for index in tl.static_range(len(branches)):
+    for index in tl.static_range(layer.branches):
         sums = expand(sums, layer, branches[index], token, own, column, share)
     if output.bias is not None:
         sums += by_column(tl.load(output.bias + column, inside, 0.0).to(tl.float32), share)

@@ -20,8 +20,6 @@ class Strip(NamedTuple):
 
     data: tl.tensor  # a pointer to each; or the descriptor
     place: tl.tensor  # whether each exists; or the number of the first
-    stride: tl.constexpr
-    tma: tl.constexpr
 
 
 class Share(NamedTuple):
@@ -38,20 +36,22 @@ class Share(NamedTuple):
 @triton.jit
 def strip_of(matrix: Matrix, first: tl.tensor, limit: tl.tensor, size: tl.constexpr) -> Strip:
     if matrix.tma:
-        return Strip(matrix.data, first, matrix.strides[1], True)
+        return Strip(matrix.data, first)
     else:
         row = first + tl.arange(0, size)[:, None]
         starts = matrix.data + row.to(tl.int64) * matrix.strides[0]
-        return Strip(starts, row < limit, matrix.strides[1], False)
+        return Strip(starts, row < limit)
 
 
 @triton.jit
-def load_strip(strip: Strip, start: tl.tensor, inputs: tl.constexpr, share: Share) -> tl.tensor:
-    if not strip.tma:
+def load_strip(
+    matrix: Matrix, strip: Strip, start: tl.tensor, inputs: tl.constexpr, share: Share
+) -> tl.tensor:
+    if not matrix.tma:
         k = start + tl.arange(0, share.depth)[None, :]
         inside = below(k, inputs, share.depth * share.splits)
-        return tl.load(strip.data + k.to(tl.int64) * strip.stride, strip.place & inside, 0.0)
-    elif strip.stride == 1:
+        return tl.load(strip.data + k.to(tl.int64) * matrix.strides[1], strip.place & inside, 0.0)
+    elif matrix.strides[1] == 1:
         return strip.data.load([strip.place, start])
     else:
         return strip.data.load([start, strip.place]).T
@@ -84,7 +84,13 @@ def add_product(sums: tl.tensor, inputs: tl.tensor, tile: tl.tensor, share: Shar
 
 @triton.jit
 def multiply_strips(
-    x: Strip, matrix: Strip, split: tl.tensor, inputs: tl.constexpr, share: Share
+    x: Matrix,
+    tokens: Strip,
+    matrix: Matrix,
+    columns: Strip,
+    split: tl.tensor,
+    inputs: tl.constexpr,
+    share: Share,
 ) -> tl.tensor:
     if share.thin:
         sums = tl.zeros([share.columns, share.rows], tl.float32)
@@ -92,8 +98,8 @@ def multiply_strips(
         sums = tl.zeros([share.rows, share.columns], tl.float32)
     for turn in range(0, inputs, share.splits * share.depth):
         start = turn + split * share.depth
-        rows = load_strip(x, start, inputs, share)
-        sums = add_product(sums, rows, load_strip(matrix, start, inputs, share), share)
+        rows = load_strip(x, tokens, start, inputs, share)
+        sums = add_product(sums, rows, load_strip(matrix, columns, start, inputs, share), share)
     return sums
 
 

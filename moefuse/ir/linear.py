@@ -108,6 +108,7 @@ class Cut:
     splits: int = 1  # programs that share one sum
     thin: bool = False  # the tokens are the narrow matrix operand
     tma: bool = False
+    lanes: int = 64  # the depth of a step of the expand
 
 
 @dataclass(frozen=True)
