@@ -15,6 +15,8 @@ from transformers.integrations.moe import (
     _default_apply_gate,
 )
 
+from moefuse.integrations.adapters import IMPLEMENTATION as NAME
+from moefuse.integrations.adapters import Adapters, adapters_for, unfused_error
 from moefuse.ir.device import check_device_type
 from moefuse.ir.spec import COMPUTE_DTYPES, Operands
 from moefuse.ops.experts import run_experts
@@ -24,7 +26,6 @@ from moefuse.ops.tape import Recording, record
 from moefuse.runtime.operator import needs_gradients, warn_of_gradients
 from moefuse.torch_internals import runs_only_forward
 
-NAME = "moefuse"
 # What a user's code raises on meeting a stand-in, where it expects a tensor.
 _MISUSES = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -142,16 +143,25 @@ def _warn_of_gradients() -> None:
 
 
 def fused_experts(
-    module: Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Module,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    moefuse_lent: Adapters | None = None,
 ) -> Tensor:
     origin = origin_of(module)
+    adapters = adapters_for(module, hidden_states.shape[0], moefuse_lent)
     try:
         given, settings = _as_call(module, origin, hidden_states, top_k_index, top_k_weights)
+        if adapters is not None:  # for gradients, the operator runs its definition
+            return run_experts(given, settings, adapters.lora, adapters.ids)
         assert isinstance(settings.activation, Recording)
         if not needs_gradients(*given, *settings.activation.scalars):
             return run_experts(given, settings)
         _warn_of_gradients()
     except CannotFuse as refusal:
+        if adapters is not None:
+            raise unfused_error(module, refusal.args[0])  # noqa: B904
         warn_unfused(type(module).__name__, refusal.args[0])
     return origin(module, hidden_states, top_k_index, top_k_weights)
 

@@ -15,6 +15,7 @@ from moefuse.loops.discovery import (
 )
 from moefuse.loops.forward import FusedForward, fused_forward, is_wrapped, obstacle_in
 from moefuse.loops.probes import Signature
+from moefuse.loops.program import Program
 from moefuse.loops.proof import Proofs
 from moefuse.loops.replica import fingerprint
 from moefuse.passes.fusion import Finding
@@ -32,7 +33,9 @@ class Verdict(NamedTuple):
     path: str  # of the module to replace or to blame
     line: str
     reason: str | None
-    call: tuple[Signature, int] | None = None  # one that is proved, and the number of experts
+    call: tuple[Signature, int, Program] | None = (
+        None  # one that is proved, with its experts' count
+    )
 
 
 def _judge(block: nn.Module, seen: list[Sighting], proofs: Proofs) -> list[Verdict]:
@@ -52,7 +55,7 @@ def _judge(block: nn.Module, seen: list[Sighting], proofs: Proofs) -> list[Verdi
                 else:
                     # The reason against a likelier call stands, until a call shows which it gets.
                     doubt = refused[0].reason if refused else None
-                    proved.append(Verdict(path, line, doubt, (signature, experts)))
+                    proved.append(Verdict(path, line, doubt, (signature, experts, program)))
         if proved:
             return proved
         refused += [Verdict("", line, reason)] if line else []
@@ -105,11 +108,15 @@ def replace_loops(model: nn.Module, options: Mapping[str, Any] | None = None) ->
     proofs = Proofs(Options.parse(dict(options or {})))
     for old in filter(None, map(fused_forward, model.modules())):
         if options is not None and old.proofs.options != proofs.options:
-            old.module.forward = FusedForward(old.module, old.line, old.widths, old.experts, proofs)
+            old.module.forward = FusedForward(
+                old.module, old.line, old.widths, old.experts, proofs, old.projections
+            )
     for path, line, reason, call in list(_verdicts(model, proofs)):
         if call and not is_wrapped(module := model.get_submodule(path)):
-            signature, experts = call
-            module.forward = forward = FusedForward(module, line, signature.widths, experts, proofs)
+            signature, experts, program = call
+            module.forward = forward = FusedForward(
+                module, line, signature.widths, experts, proofs, program.projections
+            )
             forward.reason = reason
             if not reason:
                 forward.bind(signature)

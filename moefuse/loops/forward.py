@@ -1,6 +1,7 @@
 """The forward of a prepared module: the fused program where that is proved, else the original."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from moefuse.integrations.adapters import Adapters, Projection, adapters_for, unfused_error
 from moefuse.loops.probes import Rows, Signature
 from moefuse.loops.program import Program
 from moefuse.loops.proof import Proofs
@@ -23,6 +25,9 @@ from moefuse.torch_internals import (
 )
 
 Key = tuple[Any, ...]  # a signature as plain tuples, which Dynamo can hold as a constant
+UNUSUAL_CALL = (
+    "call it under torch.no_grad(), without autocast or global hooks, on tokens on its own device"
+)
 
 
 class Bound(NamedTuple):
@@ -73,10 +78,13 @@ class FusedForward:
         widths: Mapping[str, int],
         experts: int,
         proofs: Proofs,
+        projections: Mapping[str, Projection] | None = None,
     ) -> None:
         self.module, self.widths, self.experts, self.proofs = module, dict(widths), experts, proofs
         self.line, self.names = line, parameter_names(module)
+        self.projections = dict(projections or {})  # those of the last program to be bound
         self.reason: str | None = None  # why the last signature to be analysed is not fused
+        self.obstacle: str | None = None  # as `obstacle_in` last found it
         self.chosen: dict[Key, Bound | None] = {}
         self._bound: dict[Key, Bound | None] = {}
         self._stacks: list[Stack] = []
@@ -84,7 +92,8 @@ class FusedForward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has other weights, so it finds its programs and stacks anew."""
-        return FusedForward, (self.module, self.line, self.widths, self.experts, self.proofs)
+        settings = self.line, self.widths, self.experts, self.proofs, self.projections
+        return FusedForward, (self.module, *settings)
 
     @property
     def __wrapped__(self) -> Any:
@@ -95,20 +104,30 @@ class FusedForward:
     def __code__(self) -> CodeType:
         return self.__wrapped__.__code__
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, moefuse_lent: Adapters | None = None, **kwargs: Any) -> Any:
         arguments = dict(zip(self.names, args))  # noqa: B905
         arguments.update(kwargs)
         # An export swaps the parameters for fakes. Under Dynamo, `is_exporting` is always true.
         exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
         plain = len(arguments) == len(args) + len(kwargs) and not exporting
         key = self._key(arguments) if plain else None
+        tokens = self._tokens(arguments)
+        adapters = adapters_for(self.module, tokens, moefuse_lent) if tokens else None
         if key is not None:
             call_before_each_run(self, "choose", key)
             bound = self.chosen[key]
             if bound is not None:
                 stacks = [stack.held[0] for stack in bound.stacks]
-                return bound.program.run(self.module, stacks, arguments)
+                return bound.program.run(self.module, stacks, arguments, adapters)
+        if adapters is not None:
+            raise unfused_error(self.module, self.obstacle or self.reason or UNUSUAL_CALL)
         return type(self.module).forward(self.module, *args, **kwargs)
+
+    def _tokens(self, arguments: dict[str, Any]) -> int:
+        for name, widths in self.widths.items():
+            if isinstance(value := arguments.get(name), Tensor):
+                return math.prod(value.shape[: value.dim() - guard_scalar(widths)])
+        return 1  # it is given no tensor that we know, so it is not fused
 
     def _key(self, arguments: dict[str, Any]) -> Key | None:
         """None for a call of a kind that is never fused."""
@@ -145,7 +164,8 @@ class FusedForward:
         if key not in self._bound:
             arguments = [(n, Rows(*d) if isinstance(d, tuple) else d) for n, d in described]
             signature = Signature(device, tuple(arguments))
-            bound = None if obstacle_in(self.module) else self.bind(signature)
+            self.obstacle = obstacle_in(self.module)
+            bound = None if self.obstacle else self.bind(signature)
             if bound and any(bound.program.effects):
                 with outside_any_call():
                     bound.program.effects.apply(self.module)
@@ -163,6 +183,6 @@ class FusedForward:
         self.reason = program if isinstance(program, str) else None
         if isinstance(program, str):
             return None
-        tensors = dict(tensors_of(module))
+        tensors, self.projections = dict(tensors_of(module)), dict(program.projections)
         self._stacks = [stack_of([tensors[path] for path in paths]) for paths in program.stacks]
         return Bound(program, self._stacks)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,28 +11,44 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
+from moefuse.integrations.adapters import Projection
 from moefuse.ir.device import check_device_type, describe
 from moefuse.ir.options import Options
-from moefuse.ir.spec import MoeSpec, Operands, Weighing
+from moefuse.ir.spec import MoeSpec, Operands, Pairing, Weighing
 from moefuse.loops.cut import Cut, ids_of_mask, is_mask
 from moefuse.loops.experts import Operand
 from moefuse.loops.growth import Growth
+from moefuse.loops.layer import fused_layer
 from moefuse.loops.replica import Effects
 from moefuse.loops.trace import Call, Value, leaves, mapped, values_in
 from moefuse.passes.nodes import Refusal
 from moefuse.passes.planner import make_plan
-from moefuse.runtime.operator import MOE
 
 _CONSTANTS = (type(None), bool, int, float, str)
 
 
 @dataclass(frozen=True)
 class Program:
-    """`run(module, stacks, arguments)` does what the module's forward does."""
+    """`run(module, stacks, arguments, adapters)` does what the module's forward does."""
 
     run: Callable[..., Any]
     stacks: tuple[tuple[str, ...], ...]  # the paths of the parameters in each
     effects: Effects  # for the caller to apply
+    projections: Mapping[str, Projection]
+
+
+def projections_in(cut: Cut) -> dict[str, Projection]:
+    """Under the names that `ops.moe` gives them, those that read their parameters whole."""
+    layer, found = cut.layer, {}
+    joined = layer.pairing in (Pairing.HALVES, Pairing.INTERLEAVED)
+    for name in ("gate", "up", "down"):
+        operand = layer.operands.get(name)
+        if operand and (len(layer.ids), operand.rows) == (operand.shape[0], operand.all_rows):
+            experts, *sizes = operand.shape
+            outputs, inputs = sizes[::-1] if operand.transposed else sizes
+            role = "gate_up" if joined and name == "up" else name
+            found[role] = Projection(operand.paths, experts, outputs, inputs, operand.transposed)
+    return found
 
 
 def plan_for(cut: Cut, device: torch.device, options: Options) -> str:
@@ -108,9 +124,9 @@ class _Writer:
     def __init__(self, cut: Cut, growth: Growth, plan: str, dtype: torch.dtype) -> None:
         self.cut, self.growth, self.plan, self.dtype = cut, growth, plan, dtype
         self.tracer = GraphAppendingTracer(Graph())
-        self.module, self.stacks, self.arguments = (
+        self.module, self.stacks, self.arguments, self.adapters = (
             self.tracer.create_proxy("placeholder", name, (), {})
-            for name in ("module", "stacks", "arguments")
+            for name in ("module", "stacks", "arguments", "adapters")
         )
         self.stacked: list[tuple[str, ...]] = []
         self.proxies: dict[Value, Any] = {}
@@ -212,7 +228,8 @@ class _Writer:
         stacks = {name: self._stack(operand) for name, operand in layer.operands.items()}
         rows = x if cut.x.held.dtype == self.dtype else x.to(self.dtype)
         operands = Operands(x=rows, ids=ids, weights=scaled, **stacks)
-        total: Any = self.tracer.create_proxy("call_function", MOE, (*operands, self.plan), {})
+        arguments = (tuple(operands), self.plan, layer.pairing.value, self.adapters)
+        total: Any = self.tracer.create_proxy("call_function", fused_layer, arguments, {})
         if cut.passes_on:
             share = (weights * (ids >= experts)).sum(1, keepdim=True)
             total = (total + x * share).to(out_dtype)

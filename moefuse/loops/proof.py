@@ -11,7 +11,7 @@ from moefuse.loops.control import check_python, check_spans, checked_plumbing
 from moefuse.loops.cut import Cut, Search
 from moefuse.loops.growth import Growth
 from moefuse.loops.probes import Signature, find_choice, record
-from moefuse.loops.program import Program, plan_for, runnable, write
+from moefuse.loops.program import Program, plan_for, projections_in, runnable, write
 from moefuse.loops.recorder import AlreadyFused
 from moefuse.loops.replica import fingerprint
 from moefuse.loops.trace import Call
@@ -77,7 +77,7 @@ def _prove(module: nn.Module, signature: Signature, experts: int, options: Optio
                     raise Refusal(REPEATED_IDS) from None
                 raise
         check_spans(steps, growth)
-        return Program(runnable(graph), stacks, effects)
+        return Program(runnable(graph), stacks, effects, projections_in(model))
 
     return _first(Search(traces[0], growth), generalise)
 

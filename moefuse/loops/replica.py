@@ -10,9 +10,10 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from moefuse.integrations.adapters import ATTACHMENT
 from moefuse.torch_internals import COMPILED_CALL, MODULE_REGISTRIES, tensor_tables
 
-_BOOKKEEPING = {*vars(nn.Module()), "forward", COMPILED_CALL}
+_BOOKKEEPING = {*vars(nn.Module()), "forward", COMPILED_CALL, ATTACHMENT}
 _DEPTH = 2  # of objects within objects, such as configurations, in which a change is noticed
 
 
