@@ -13,6 +13,7 @@ from moefuse import torch_internals
 from moefuse.backend import split_options
 from moefuse.codegen.assembler import assemble
 from moefuse.codegen.launch import Kernel
+from moefuse.integrations.peft import wrappers_left_alone
 from moefuse.ir.device import Device
 from moefuse.ir.layout import Layouts
 from moefuse.ir.plan import Plan
@@ -53,7 +54,7 @@ def _inspect(
 
     torch_internals.observe_graphs(function, args, kwargs, observe)
     if isinstance(model := getattr(function, "__self__", function), Module):
-        findings += loops_left_alone(model)
+        findings += loops_left_alone(model) + wrappers_left_alone(model)
     return Report.of(findings)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import Module
 
 from moefuse.backend import split_options
+from moefuse.integrations.peft import prepare_wrappers
 from moefuse.ir.options import Options
 from moefuse.loops import replace_loops
 from moefuse.loops.forward import fused_forward
@@ -40,6 +41,7 @@ def _prepare(model: Module, keywords: Mapping[str, Any] | None) -> None:
         transformers.compile_decode(model, keywords)
         blocks.compile_blocks(model, options)
     replace_loops(model, options)
+    prepare_wrappers(model)
     for module, reason in refused.items():
         if not fused_forward(module):  # its own loop may have been replaced instead
             warn_unfused(type(module).__name__, reason)

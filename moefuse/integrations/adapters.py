@@ -21,7 +21,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
-from moefuse.ops.branches import Lora
+from moefuse.ops.branches import Lora, listed
+from moefuse.ops.lowrank import LowRank
 from moefuse.ops.planning import CannotFuse
 
 IMPLEMENTATION = "moefuse"  # our name in transformers' experts interface
@@ -107,10 +108,18 @@ def detach(module: Module) -> None:
         attachment.check.remove()
 
 
+def combined(module: Module, some: Adapters | None, others: Adapters | None) -> Adapters | None:
+    if some is None or others is None:
+        return others if some is None else some
+    if some.ids is not None or others.ids is not None:
+        raise unfused_error(module, "PEFT's adapters cannot go with those of each request")
+    lora: dict[str, list[LowRank]] = {}
+    for role, branch in (*listed(some.lora, None).each, *listed(others.lora, None).each):
+        lora.setdefault(role, []).append(branch)
+    return Adapters(lora)
+
+
 def adapters_for(module: Module, tokens: int, lent: Adapters | None) -> Adapters | None:
     """Those of one call."""
     attachment = getattr(module, ATTACHMENT, None)
-    attached = None if attachment is None else attachment.source(tokens)
-    if attached is not None and lent is not None:
-        raise unfused_error(module, "it has adapters of two kinds")
-    return lent if attached is None else attached
+    return lent if attachment is None else combined(module, attachment.source(tokens), lent)

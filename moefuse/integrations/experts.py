@@ -21,9 +21,15 @@ from moefuse.ir.device import check_device_type
 from moefuse.ir.spec import COMPUTE_DTYPES, Operands
 from moefuse.ops.experts import run_experts
 from moefuse.ops.packed import record_packed
-from moefuse.ops.planning import CannotFuse, Settings, plan_call, warn_unfused
+from moefuse.ops.planning import (
+    CannotFuse,
+    Settings,
+    plan_call,
+    warn_of_gradients_as_traced,
+    warn_unfused,
+)
 from moefuse.ops.tape import Recording, record
-from moefuse.runtime.operator import needs_gradients, warn_of_gradients
+from moefuse.runtime.operator import needs_gradients
 from moefuse.torch_internals import runs_only_forward
 
 # What a user's code raises on meeting a stand-in, where it expects a tensor.
@@ -137,11 +143,6 @@ def _as_call(
     )
 
 
-@torch.compiler.assume_constant_result
-def _warn_of_gradients() -> None:
-    warn_of_gradients()
-
-
 def fused_experts(
     module: Module,
     hidden_states: Tensor,
@@ -158,7 +159,7 @@ def fused_experts(
         assert isinstance(settings.activation, Recording)
         if not needs_gradients(*given, *settings.activation.scalars):
             return run_experts(given, settings)
-        _warn_of_gradients()
+        warn_of_gradients_as_traced()
     except CannotFuse as refusal:
         if adapters is not None:
             raise unfused_error(module, refusal.args[0])  # noqa: B904

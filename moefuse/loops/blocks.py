@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from moefuse.integrations.peft_layers import is_lora_layer
 from moefuse.ir.options import Options
 from moefuse.loops.discovery import (
     Sighting,
@@ -87,6 +88,7 @@ def _verdicts(model: nn.Module, proofs: Proofs) -> Iterator[Verdict]:
         if path in settled or blocks.intersection(_lineage(path)):
             continue
         near = [p for p in _lineage(path) if type(modules[p]).forward is not nn.Module.forward]
+        near = [p for p in near if not is_lora_layer(modules[p])]
         routers = [p for p in near[:_REACH] if len(required_parameters(modules[p])) == 1]
         # With no router in reach, the module is tried on made-up ids and weights.
         for place in dict.fromkeys([*routers, path]):

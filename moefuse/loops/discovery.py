@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from moefuse.integrations.peft_layers import base_modules, base_parameters, is_lora_layer
 from moefuse.loops import vocabulary as words
 from moefuse.loops.forward import parameter_names
 from moefuse.loops.probes import GLANCE, Choice, Rows, Run, Signature, choice_in, failure
 from moefuse.loops.recorder import AlreadyFused
-from moefuse.loops.replica import replicate
+from moefuse.loops.replica import Unadapted, replicate
 from moefuse.loops.trace import Call, Trace
 from moefuse.torch_internals import outside_any_call
 
@@ -58,7 +59,7 @@ def _loops(owner: type) -> bool:
 
 def has_loop(module: nn.Module) -> bool:
     owner: type = type(module)
-    return _loops(owner)
+    return _loops(owner) and not is_lora_layer(module)
 
 
 def seems_to_route(module: nn.Module) -> bool:
@@ -74,7 +75,9 @@ def seems_to_route(module: nn.Module) -> bool:
 
 
 def _most_experts(module: nn.Module) -> int:
-    lists = [len(m) for m in module.modules() if isinstance(m, nn.ModuleList | nn.ModuleDict)]
+    lists = [
+        len(m) for _, m in base_modules(module) if isinstance(m, nn.ModuleList | nn.ModuleDict)
+    ]
     return max([*lists, *(len(p) for p in module.parameters() if p.dim() == 3)], default=0)
 
 
@@ -97,7 +100,7 @@ def required_parameters(module: nn.Module) -> list[str]:
 def _guesses(module: nn.Module) -> Iterator[list[Signature]]:
     """For each likely width, the calls to try: on tokens alone, or with their ids and weights."""
     names = required_parameters(module)
-    matrices = [each for each in module.parameters() if each.dim() > 1 and each.is_floating_point()]
+    matrices = [p for _, p in base_parameters(module) if p.dim() > 1 and p.is_floating_point()]
     if not matrices:
         return
     matrices.sort(key=Tensor.numel)  # a router's is the smallest, and it reads the tokens
@@ -135,7 +138,7 @@ class _Visits:
         self._starts: dict[str, list[tuple[int, dict[str, Any]]]] = {}
         self._ends: dict[str, int] = {}
         for path, part in replica.named_modules():
-            if path and any(map(has_loop, part.modules())):
+            if path and not isinstance(part, Unadapted) and any(map(has_loop, part.modules())):
                 part.register_forward_pre_hook(
                     functools.partial(self._enter, path), with_kwargs=True
                 )

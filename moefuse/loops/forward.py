@@ -10,13 +10,29 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from moefuse.integrations.adapters import Adapters, Projection, adapters_for, unfused_error
+from moefuse.integrations.adapters import (
+    Adapters,
+    Projection,
+    adapters_for,
+    combined,
+    unfused_error,
+)
+from moefuse.integrations.peft import WrapperForward
+from moefuse.integrations.peft_layers import (
+    base_modules,
+    base_parameters,
+    is_being_adapted,
+    is_lora_layer,
+)
+from moefuse.loops.factors import Apart, Whole, factors_in, lora_of
 from moefuse.loops.probes import Rows, Signature
 from moefuse.loops.program import Program
 from moefuse.loops.proof import Proofs
 from moefuse.loops.replica import tensors_of
 from moefuse.loops.stacks import Stack, stack_of
 from moefuse.loops.watch import Watch
+from moefuse.ops.planning import warn_unfused
+from moefuse.passes.nodes import Refusal
 from moefuse.torch_internals import (
     call_before_each_run,
     forward_hook_tables,
@@ -33,6 +49,7 @@ UNUSUAL_CALL = (
 class Bound(NamedTuple):
     program: Program
     stacks: list[Stack]
+    factors: list[Whole | Apart]  # of the LoRA layers within the module
 
 
 def parameter_names(module: nn.Module) -> list[str]:
@@ -46,24 +63,28 @@ def fused_forward(module: nn.Module) -> "FusedForward | None":
 
 
 def is_wrapped(module: nn.Module) -> bool:
-    return "forward" in vars(module) and not fused_forward(module)
+    ours = (FusedForward, WrapperForward)
+    return "forward" in vars(module) and not isinstance(module.forward, ours)
 
 
 def obstacle_in(module: nn.Module) -> str | None:
     """What makes the original forward run, until it is undone."""
+    # PEFT makes its layers in training mode, which changes only their dropout.
+    if any(part.training and not is_lora_layer(part) for _, part in base_modules(module)):
+        return "it is in training mode: call model.eval()"
+    if is_being_adapted(module):
+        return "PEFT has put a merged copy in the place of its weights"
     for path, part in module.named_modules():
-        if part.training:
-            return "it is in training mode: call model.eval()"
         if path and (any(forward_hook_tables(part)) or is_wrapped(part)):
             return f"`{path}` has a hook, which the fused operator would pass over: remove it"
     return _obstacle_in_weights(module)
 
 
 def _obstacle_in_weights(module: nn.Module) -> str | None:
-    for path, tensor in module.named_parameters():
+    for path, tensor in base_parameters(module):
         if type(tensor) is not nn.Parameter:
             return f"`{path}` is a {type(tensor).__name__}: the experts need plain parameters"
-    if len({tensor.device for tensor in module.parameters()}) > 1:
+    if len({tensor.device for _, tensor in base_parameters(module)}) > 1:
         return "its weights are on several devices: move them to one"
     return None
 
@@ -88,6 +109,7 @@ class FusedForward:
         self.chosen: dict[Key, Bound | None] = {}
         self._bound: dict[Key, Bound | None] = {}
         self._stacks: list[Stack] = []
+        self._idle: set[Stack] = set()  # kept, so that a return to an adapter moves nothing
         self._watch: Watch | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,6 +140,8 @@ class FusedForward:
             bound = self.chosen[key]
             if bound is not None:
                 stacks = [stack.held[0] for stack in bound.stacks]
+                if bound.factors:
+                    adapters = combined(self.module, adapters, Adapters(lora_of(bound.factors)))
                 return bound.program.run(self.module, stacks, arguments, adapters)
         if adapters is not None:
             raise unfused_error(self.module, self.obstacle or self.reason or UNUSUAL_CALL)
@@ -184,5 +208,15 @@ class FusedForward:
         if isinstance(program, str):
             return None
         tensors, self.projections = dict(tensors_of(module)), dict(program.projections)
-        self._stacks = [stack_of([tensors[path] for path in paths]) for paths in program.stacks]
-        return Bound(program, self._stacks)
+        self._idle = {stack for stack in (*self._idle, *self._stacks) if stack.held}
+        stacks = [stack_of([tensors[path] for path in paths]) for paths in program.stacks]
+        self._stacks = list(stacks)
+        try:
+            with outside_any_call():
+                factors = factors_in(module, program.projections, signature.device)
+        except Refusal as refusal:
+            self.reason = str(refusal)
+            warn_unfused(type(module).__name__, self.reason)
+            return None
+        self._stacks += [s for each in factors if isinstance(each, Apart) for s in each.stacks]
+        return Bound(program, stacks, factors)

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from moefuse.integrations.adapters import Projection
+from moefuse.integrations.peft_layers import adapted_matrix
 from moefuse.ir.device import check_device_type, describe
 from moefuse.ir.options import Options
 from moefuse.ir.spec import MoeSpec, Operands, Pairing, Weighing
@@ -35,6 +36,13 @@ class Program:
     stacks: tuple[tuple[str, ...], ...]  # the paths of the parameters in each
     effects: Effects  # for the caller to apply
     projections: Mapping[str, Projection]
+
+
+class Adapting(NamedTuple):
+    """The LoRA layers on a parameter. The trace was made without them."""
+
+    paths: list[str]  # outermost first
+    around_linear: bool
 
 
 def projections_in(cut: Cut) -> dict[str, Projection]:
@@ -121,8 +129,11 @@ def _target(function: Any) -> tuple[str, Any, tuple[str, ...]]:
 
 
 class _Writer:
-    def __init__(self, cut: Cut, growth: Growth, plan: str, dtype: torch.dtype) -> None:
-        self.cut, self.growth, self.plan, self.dtype = cut, growth, plan, dtype
+    def __init__(
+        self, cut: Cut, growth: Growth, plan: str, adapted: Mapping[str, Adapting]
+    ) -> None:
+        self.cut, self.growth, self.plan, self.adapted = cut, growth, plan, adapted
+        self.dtype = cut.trace.tensors[cut.layer.operands["down"].paths[0]].held.dtype
         self.tracer = GraphAppendingTracer(Graph())
         self.module, self.stacks, self.arguments, self.adapters = (
             self.tracer.create_proxy("placeholder", name, (), {})
@@ -161,7 +172,7 @@ class _Writer:
             elif item in self.cut.trace.arguments.values():
                 self.proxies[item] = self.arguments[item.memory.source]
             else:
-                self.proxies[item] = self._attribute(item.memory.source)
+                self.proxies[item] = self._tensor(item.memory.source)
         return self.proxies[item]
 
     def _attribute(self, path: str) -> Proxy:
@@ -170,10 +181,29 @@ class _Writer:
 
         return functools.reduce(attribute, path.split("."), self.module)
 
+    def _tensor(self, path: str) -> Proxy:
+        """One of the module's own, with its LoRA added."""
+        tensor = self._attribute(path)
+        for layer in self.adapted[path].paths if path in self.adapted else ():
+            if self.cut.trace.tensors[path].held.dim() != 2:
+                raise Refusal(f"`{path}` has LoRA, but is no projection of the loop: merge that")
+            arguments = self._attribute(layer), tensor
+            tensor = self.tracer.create_proxy("call_function", adapted_matrix, arguments, {})
+        return tensor
+
+    def _lora_layer(self, call: Call) -> Proxy | None:
+        """The one within which this call was made, as for a router or a shared expert."""
+        weight = call.argument(1, "weight") if call.name == "linear" else None
+        adapting = self.adapted.get(weight.memory.source) if weight else None
+        return self._attribute(adapting.paths[0]) if adapting and adapting.around_linear else None
+
     def _call(self, call: Call) -> None:
-        kind, target, last = _target(call.function)
-        args, kwargs = mapped(self._read, (call.args, call.kwargs))
-        proxy = self.tracer.create_proxy(kind, target, (*args, *last), kwargs)
+        if (layer := self._lora_layer(call)) is not None:
+            proxy: Any = layer(self._read(call.args[0]))
+        else:
+            kind, target, last = _target(call.function)
+            args, kwargs = mapped(self._read, (call.args, call.kwargs))
+            proxy = self.tracer.create_proxy(kind, target, (*args, *last), kwargs)
         for result in call.results:
             self.proxies[result] = proxy[result.position] if call.returns_many else proxy
 
@@ -198,8 +228,15 @@ class _Writer:
     def _stack(self, operand: Operand) -> Proxy:
         paths, shape, transposed, rows = operand
         stored = self.cut.trace.tensors[paths[0]].held.shape
+        # The factors of a projection go to the operator. Biases are small enough to adapt here.
+        if any(paths == each.paths for each in projections_in(self.cut).values()):
+            read = self._attribute
+        elif self.adapted.keys().isdisjoint(paths) or len(shape) == 2:
+            read = self._tensor
+        else:
+            raise Refusal(f"`{paths[0]}` has LoRA, but the loop reads only a part: merge that")
         if len(paths) == 1:
-            stack: Any = self._attribute(paths[0])
+            stack: Any = read(paths[0])
         else:
             if paths not in self.stacked:
                 self.stacked.append(paths)
@@ -239,9 +276,10 @@ class _Writer:
         return total
 
 
-def write(cut: Cut, growth: Growth, plan: str) -> tuple[Graph, tuple[tuple[str, ...], ...]]:
-    dtype = cut.trace.tensors[cut.layer.operands["down"].paths[0]].held.dtype
-    writer = _Writer(cut, growth, plan, dtype)
+def write(
+    cut: Cut, growth: Growth, plan: str, adapted: Mapping[str, Adapting]
+) -> tuple[Graph, tuple[tuple[str, ...], ...]]:
+    writer = _Writer(cut, growth, plan, adapted)
     return writer.write(), tuple(writer.stacked)
 
 

@@ -1,17 +1,19 @@
 """From a module to the program that may replace its forward, or to the reason why none may."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.fx import Graph
 
+from moefuse.integrations.peft_layers import base_parameters, is_linear, layers_by_parameter
 from moefuse.ir.options import Options
 from moefuse.loops.control import check_python, check_spans, checked_plumbing
 from moefuse.loops.cut import Cut, Search
 from moefuse.loops.growth import Growth
 from moefuse.loops.probes import Signature, find_choice, record
-from moefuse.loops.program import Program, plan_for, projections_in, runnable, write
+from moefuse.loops.program import Adapting, Program, plan_for, projections_in, runnable, write
 from moefuse.loops.recorder import AlreadyFused
 from moefuse.loops.replica import fingerprint
 from moefuse.loops.trace import Call
@@ -51,7 +53,19 @@ def _check_reach(cut: Cut) -> None:
         raise Refusal(f"no routing reaches all of `{unread[0]}`: remove the unused weights")
 
 
+def _lora_layers(module: nn.Module) -> dict[str, Adapting]:
+    """By the path of each parameter that they adapt."""
+    parameters, found = dict(base_parameters(module)), {}
+    uses = Counter(map(id, parameters.values()))
+    for path, layers in layers_by_parameter(module).items():
+        if path not in parameters or uses[id(parameters[path])] > 1:
+            raise Refusal(f"`{path}` has LoRA, so it must be a plain parameter that is not tied")
+        found[path] = Adapting(layers, is_linear(module.get_submodule(path.rpartition(".")[0])))
+    return found
+
+
 def _prove(module: nn.Module, signature: Signature, experts: int, options: Options) -> Program:
+    adapted = _lora_layers(module)
     choice = find_choice(module, signature, experts)
     traces, effects = record(module, signature, choice)
     growth = Growth(traces)
@@ -62,10 +76,10 @@ def _prove(module: nn.Module, signature: Signature, experts: int, options: Optio
         _check_reach(model)
         plan = plan_for(model, signature.device, options)
         steps = checked_plumbing(model, growth)
-        graph, stacks = write(model, growth, plan)
+        graph, stacks = write(model, growth, plan, adapted)
 
         def agreeing(cut: Cut) -> list[Call]:
-            if _text(write(cut, growth, plan)[0]) != _text(graph):
+            if _text(write(cut, growth, plan, adapted)[0]) != _text(graph):
                 raise Refusal("it takes other steps for other sizes or routings: keep to one path")
             return checked_plumbing(cut, growth)
 

@@ -11,7 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from moefuse.integrations.adapters import ATTACHMENT
-from moefuse.torch_internals import COMPILED_CALL, MODULE_REGISTRIES, tensor_tables
+from moefuse.integrations.peft_layers import base_modules, is_lora_layer, parameter_path
+from moefuse.torch_internals import (
+    COMPILED_CALL,
+    MODULE_REGISTRIES,
+    outside_any_call,
+    tensor_tables,
+)
 
 _BOOKKEEPING = {*vars(nn.Module()), "forward", COMPILED_CALL, ATTACHMENT}
 _DEPTH = 2  # of objects within objects, such as configurations, in which a change is noticed
@@ -23,15 +29,32 @@ def attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for prefix, part in module.named_modules():
+    for prefix, part in base_modules(module):
         for table in (*tensor_tables(part), attributes(part)):
             for name, tensor in table.items():
                 if isinstance(tensor, Tensor):
                     yield f"{prefix}.{name}".removeprefix("."), tensor
 
 
+class Unadapted(nn.Module):
+    """Stands for a LoRA layer, so that one proof holds whatever its adapters are."""
+
+    def __init__(self, base_layer: nn.Module) -> None:
+        super().__init__()
+        self.base_layer, self.training = base_layer, False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.base_layer(*args, **kwargs)
+
+    @property
+    def weight(self) -> Tensor:
+        """Good for its dtype and shape alone: a product with it would pass the adapters by."""
+        with outside_any_call():
+            return torch.empty_like(self.base_layer.weight)  # type: ignore[arg-type]
+
+
 def replicate(module: nn.Module) -> nn.Module:
-    """A copy in eval mode with meta tensors and no hooks, which a probe may change at will."""
+    """A copy in eval mode, with meta tensors and no hooks or LoRA, for a probe to change."""
     copies: dict[int, Any] = {}
 
     def copy(item: Any) -> Any:
@@ -48,6 +71,9 @@ def replicate(module: nn.Module) -> nn.Module:
         if isinstance(item, Tensor):
             twin: Any = torch.empty(item.shape, dtype=item.dtype, device="meta")
             copies[id(item)] = nn.Parameter(twin, False) if isinstance(item, nn.Parameter) else twin
+            return copies[id(item)]
+        if is_lora_layer(item):
+            copies[id(item)] = Unadapted(copy(item.base_layer))
             return copies[id(item)]
         twin = copies[id(item)] = object.__new__(type(item))
         nn.Module.__init__(twin)
@@ -133,6 +159,8 @@ def fingerprint(module: nn.Module) -> Hashable:
             if id(item) in numbers:
                 return numbers[id(item)]
             numbers[id(item)] = len(numbers)
+            if is_lora_layer(item):
+                return type(item), parameter_path(item), describe(item.base_layer)
             state = attributes(item)
             for name in MODULE_REGISTRIES:
                 state |= vars(item)[name]

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from moefuse.integrations.peft_layers import applied_factors, base_modules, is_lora_layer, state_of
 from moefuse.loops.replica import attributes, settings_within
 from moefuse.torch_internals import child_table, forward_hook_tables, tensor_tables
 
@@ -24,13 +25,18 @@ class Watch:
     """It is asked on every call, about thousands of modules, so each question is one pass in C."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._parts = parts = list(module.modules())
+        self._parts = list(module.modules())
         self._hooks_ever, self._hooks = RemovableHandle.next_id, self._count_hooks()
+        # Of a LoRA layer's many attributes and children, its forward reads only a few.
+        parts = [part for _, part in base_modules(module) if not is_lora_layer(part)]
+        layers = list(filter(is_lora_layer, self._parts))
+        factors = [factor for layer in layers for factor in applied_factors(layer)]
+        states = list(map(state_of, layers))
 
         # Whatever is added or removed changes the length of one of these.
-        hooks = [table for part in parts[1:] for table in forward_hook_tables(part)]
+        hooks = [table for part in self._parts[1:] for table in forward_hook_tables(part)]
         self._tables: list[Any] = [
-            *map(vars, parts),
+            *map(vars, parts + layers),
             *filter(None, [*map(child_table, parts), *hooks]),
         ]
         self._lengths = list(map(len, self._tables))
@@ -47,15 +53,18 @@ class Watch:
             )
             entries += [(vars(part), name) for name in names if name in vars(part)]
         entries += [(vars(part), "training") for part in parts if part.training]
+        entries += [entry for state, _ in states for entry in state]
         self._entries = _Entries(entries)
         self._objects = list(self._entries)
 
         settings = {id(value): value for part in parts for value in attributes(part).values()}
         self._settings = [inner for each in settings.values() for inner in settings_within(each)]
+        self._settings += [container for _, containers in states for container in containers]
         self._copies = list(map(copy.copy, self._settings))
 
         # Tensors go by address, which `tensor.data = ...` changes too, and which keeps none alive.
-        self._tensors = _Entries([(t, name) for t, name in tensors if t[name] is not None])
+        tensors += [(tensor_tables(factor)[0], "weight") for factor in factors]
+        self._tensors = _Entries([(t, name) for t, name in tensors if t.get(name) is not None])
         self._addresses = self._read_addresses()
 
     def _count_hooks(self) -> int:
