@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from moefuse.codegen.layer import Body, Layer, Side
 from moefuse.codegen.module import Entry
 from moefuse.codegen.printer import call, tuple_of
-from moefuse.ir.branch import Adapted, Branch
+from moefuse.ir.branch import RANK_STEP, Adapted, Branch
 from moefuse.ir.plan import Stage
 from moefuse.ir.sizes import power_of_two
 from moefuse.ir.spec import Pairing
 from moefuse.ir.strategy import Target
-from moefuse.ir.tactic import MAX_SHRINK_LANES, SLOT_COLUMNS, Tile
+from moefuse.ir.tactic import MAX_SHRINK_LANES, SLOT_COLUMNS, Shrink, Tile
 
 
 def branches_on(layer: Layer, side: Side) -> Iterator[tuple[str, Branch, int]]:
@@ -89,9 +89,8 @@ def tile_expansion(layer: Layer, entry: Entry, side: Side) -> str:
     )
 
 
-def tile_shrink(layer: Layer, entry: Entry, side: Side) -> Body:
-    spec, tile, is_up = layer.spec, layer.tactic.shrink, side.stage is Stage.UP
-    assert tile
+def _tile_shrink(layer: Layer, entry: Entry, side: Side, tile: Shrink) -> Body:
+    spec, is_up = layer.spec, side.stage is Stage.UP
     order, lanes = layer.tensor(entry, "order"), lanes_on(layer, side)
     block = min(MAX_SHRINK_LANES, power_of_two(lanes))
     source = call(
@@ -101,7 +100,7 @@ def tile_shrink(layer: Layer, entry: Entry, side: Side) -> Body:
         order=order if is_up else None,
         top_k=spec.top_k,
     )
-    shrink = call(
+    work = call(
         "TileShrink",
         source=source,
         depth=side.depth,
@@ -111,6 +110,7 @@ def tile_shrink(layer: Layer, entry: Entry, side: Side) -> Body:
         row_adapters=layer.tensor(entry, "row_adapters"),
         rows=tile.rows,
         lanes=block,
+        together=tile.together,
         step=max(16, min(tile.depth, power_of_two(side.depth))),
         precision=layer.precision,
     )
@@ -129,7 +129,7 @@ def tile_shrink(layer: Layer, entry: Entry, side: Side) -> Body:
     )
     grid = f"{bands} * {spec.experts * parts * tile.teams * math.ceil(lanes / block)}"
     launch = (grid, f"{side.stage}_shrunk", tile.warps, tile.stages)
-    return Body("shrink_tiles", dict(shrink=shrink, jobs=jobs), *launch)
+    return Body("shrink_tiles", dict(shrink=work, jobs=jobs), *launch)
 
 
 def slot_expansion(layer: Layer, entry: Entry, side: Side) -> str:
@@ -145,18 +145,30 @@ def slot_expansion(layer: Layer, entry: Entry, side: Side) -> str:
     )
 
 
-def slot_shrink(layer: Layer, entry: Entry) -> Body:
-    side = layer.up
-    arguments = dict(
-        x=layer.tensor(entry, "x"),
+def _slot_shrink(layer: Layer, entry: Entry, side: Side, tile: Shrink) -> Body:
+    is_up, step = side.stage is Stage.UP, min(tile.depth, power_of_two(side.depth))
+    lanes = min(RANK_STEP, 2048 // step)
+    work = call(
+        "SlotShrink",
+        inputs=layer.tensor(entry, "x" if is_up else "mid"),
         depth=side.depth,
-        routing=layer.routing(entry),
+        by_token=is_up,
         lora=_shrinking(layer, entry, side),
         assignment=_assignment(layer, entry),
-        step=min(1024, power_of_two(side.depth)),
+        places=layer.tensor(entry, "places"),
+        row_adapters=layer.tensor(entry, "row_adapters"),
+        lanes=lanes,
+        step=step,
     )
-    grid = f"{layer.slots} * {lanes_on(layer, side) // 2}"
-    return Body("slot_shrink", arguments, grid, "up_shrunk", shares_launch=True)
+    arguments = dict(shrink=work, routing=layer.routing(entry))
+    grid = f"{layer.slots} * {lanes_on(layer, side) // lanes}"
+    return Body("slot_shrink", arguments, grid, f"{side.stage}_shrunk", shares_launch=True)
+
+
+def shrink(layer: Layer, entry: Entry, side: Side) -> Body:
+    tile = layer.tactic.shrink
+    assert tile
+    return (_slot_shrink if tile.rows == 1 else _tile_shrink)(layer, entry, side, tile)
 
 
 def slot_adapt(layer: Layer, entry: Entry) -> Body:
@@ -170,4 +182,4 @@ def slot_adapt(layer: Layer, entry: Entry) -> Body:
         mid=layer.tensor(entry, "mid"),
         block=side.block,
     )
-    return Body("slot_adapt", arguments, f"{layer.slots} * {side.column_blocks}", "mid", warps=8)
+    return Body("slot_adapt", arguments, f"{layer.slots} * {side.column_blocks}", "mid")

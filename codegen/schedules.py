@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
-from moefuse.codegen.branches import lanes_on, slot_adapt, slot_expansion, slot_shrink, tile_shrink
+from moefuse.codegen.branches import lanes_on, shrink, slot_adapt, slot_expansion
 from moefuse.codegen.cuda.gemm import gemm_kernel
 from moefuse.codegen.cuda.sort import sort_kernels
 from moefuse.codegen.launch import Kernel
@@ -40,7 +40,7 @@ def generate(layer: Layer) -> list[Kernel]:
     parts = (layer.shared, layer) if sharing is Sharing.FOLD else (layer,)
     if schedule is Schedule.SLOT:
         entry = Entry("moe_slot_up", "The up projection." if layer.spec.branches else UP)
-        shrinks = [slot_shrink(layer, entry)] if lanes_on(layer, layer.up) else []
+        shrinks = [shrink(layer, entry, layer.up)] if lanes_on(layer, layer.up) else []
         kernels.append(layer.finish(entry, *shrinks, *(up(part, entry) for part in parts)))
         if layer.spec.branches:
             summary = "The activation, with the LoRA products on either side of it."
@@ -51,7 +51,7 @@ def generate(layer: Layer) -> list[Kernel]:
     def projection(side: Side, summary: str, body: Callable[..., Body]) -> Iterator[Kernel]:
         if lanes_on(layer, side):
             entry = Entry(f"moe_{side.stage}_shrink", "The sorted rows times LoRA's first factors.")
-            yield layer.finish(entry, tile_shrink(layer, entry, side))
+            yield layer.finish(entry, shrink(layer, entry, side))
         name = f"moe_{schedule}_{side.stage}"
         yield gemm_kernel(layer, side, summary) if in_cuda else kernel(name, summary, body, *parts)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import Tactic, Tile
-from moefuse.runtime import cooperative, hopper, shrinking
+from moefuse.runtime import cooperative, hopper
 from moefuse.runtime.case import Case
 from moefuse.runtime.tactics import (
     MANY_SLOTS,
@@ -160,12 +160,9 @@ SOURCES: list[Callable[[Case, Problem, Problem], Iterator[Family]]] = [
 
 
 def _with_shrinks(family: Family, case: Case) -> Family:
-    if case.shrink is None:
+    if not (shrinks := case.shrinks):
         return family
-    others = [] if case.plan.options.batch_invariant else shrinking.SHAPES
-    tiles = [shrinking.fit(each, case.plan.spec, *case[1:]) for each in others]
-    choices = {**family.choices, "shrink": [case.shrink, *tiles]}
-    return Family(replace(family.base, shrink=case.shrink), choices)
+    return Family(replace(family.base, shrink=shrinks[0]), {**family.choices, "shrink": shrinks})
 
 
 def families(case: Case) -> list[Family]:

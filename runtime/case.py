@@ -63,16 +63,19 @@ class Case(NamedTuple):
         return allowed and regime.schedule is Schedule.SLOT and not self.plan.spec.branches
 
     @property
-    def shrink(self) -> Shrink | None:
-        spec, invariant = self.plan.spec, self.plan.options.batch_invariant
-        if not spec.branches or self.regime.schedule is Schedule.SLOT:
-            return None
-        tile = shrinking.MANY_ROWS if invariant else shrinking.preferred(spec, self.tokens)
-        return shrinking.fit(tile, spec, self.layouts, self.gpu, self.tokens)
+    def shrinks(self) -> list[Shrink]:
+        """The default first. There are none without LoRA."""
+        spec, regime = self.plan.spec, self.regime
+        tiles = [shrinking.preferred(spec, regime, self.tokens), *shrinking.legal(regime)]
+        if self.plan.options.batch_invariant:
+            tiles = [shrinking.ONE_TILE]
+        return [
+            shrinking.fit(each, spec, self.layouts, self.gpu) for each in tiles if spec.branches
+        ]
 
     @property
     def default(self) -> Tactic:
-        return replace(self._default_gemms(), shrink=self.shrink)
+        return replace(self._default_gemms(), shrink=next(iter(self.shrinks), None))
 
     def _default_gemms(self) -> Tactic:
         spec, regime = self.plan.spec, self.regime

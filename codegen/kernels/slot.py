@@ -113,8 +113,6 @@ def sum_slots(
     # The first weights arrive while the up projection is still running.
     inside = below(k, depth, step)
     tile = tl.load(stack, wanted & inside, 0.0, eviction_policy="evict_first")
-    if slots.lora.add is not None:
-        added = slots.lora.add(slots, token, expert, slot, live, n, exists, dependent_launch)
     await_inputs(dependent_launch)
     products = tile.to(tl.float32) * tl.load(inputs, live & inside, 0.0).to(tl.float32)
     for start in tl.range(step, depth, step, loop_unroll_factor=slots.unroll):
@@ -125,7 +123,7 @@ def sum_slots(
 
     parts = tl.sum(products, 2, keep_dims=True)
     if slots.lora.add is not None:
-        parts += added
+        parts += slots.lora.add(slots, token, expert, slot, live, n, exists)
     parts = add_bias(parts, slots.projection.stacks[0], expert, n, wanted)
     return tl.sum(weigh(parts, slots.weights, slot, live), 0, keep_dims=True)
 

@@ -32,38 +32,51 @@ class SlotExpansion(NamedTuple):
     count: tl.constexpr
     shrunk: tl.tensor  # [slots, parts, lanes], in fp32
     parts: tl.constexpr
+    assignment: Assignment  # not last: there Triton forgets its constants after a loop
     lanes: tl.constexpr
+
+
+class SlotShrink(NamedTuple):
+    inputs: tl.tensor
+    depth: tl.constexpr
+    by_token: tl.constexpr  # else the inputs lie as the outputs do
+    lora: Shrinking
     assignment: Assignment
+    # The thin schedule uses it too, while experts have few rows. Else these two are None.
+    places: tl.tensor
+    row_adapters: tl.tensor
+    lanes: tl.constexpr
+    step: tl.constexpr
 
 
 @triton.jit
 def slot_shrink(
-    x: tl.tensor,
-    depth: tl.constexpr,
-    routing: Routing,
-    lora: Shrinking,
-    assignment: Assignment,
-    step: tl.constexpr,
-    programs: Programs,
-    dependent_launch: tl.constexpr,
+    shrink: SlotShrink, routing: Routing, programs: Programs, dependent_launch: tl.constexpr
 ) -> None:
-    """A program gives two lanes of one slot."""
+    """A program gives a few lanes of one slot."""
     await_inputs(dependent_launch)
-    slot = (programs.own * 2 // lora.lanes).to(tl.int64)
-    lane = programs.own * 2 % lora.lanes + tl.arange(0, 2)[:, None]
+    blocks: tl.constexpr = shrink.lora.lanes // shrink.lanes
+    slot = (programs.own // blocks).to(tl.int64)
+    lane = programs.own % blocks * shrink.lanes + tl.arange(0, shrink.lanes)[:, None]
+    token, row = slot // routing.top_k, slot
     expert, live = load_experts(routing, slot, True)
-    adapter = adapter_of(assignment, slot // routing.top_k, live)
-    if adapter < assignment.adapters:
-        used, scales = lanes_in_use(lora, adapter, lane)
-        products = tl.zeros([2, step], tl.float32)
-        for start in tl.range(0, depth, step, loop_unroll_factor=4):
-            k = start + tl.arange(0, step)[None, :]
-            inside = below(k, depth, step)
-            inputs = tl.load(x + slot // routing.top_k * depth + k, inside, 0.0)
-            tile = load_lanes(lora, adapter, expert, lane, k, used & inside, inputs.dtype)
+    adapter = adapter_of(shrink.assignment, token, live)
+    if shrink.places is not None:
+        row = tl.load(shrink.places + slot).to(tl.int64)
+        tl.store(shrink.row_adapters + row, adapter, live)
+    if adapter < shrink.assignment.adapters:
+        source = shrink.inputs + (token if shrink.by_token else row) * shrink.depth
+        used, scales = lanes_in_use(shrink.lora, adapter, lane)
+        products = tl.zeros([shrink.lanes, shrink.step], tl.float32)
+        for start in tl.range(0, shrink.depth, shrink.step, loop_unroll_factor=8):
+            k = start + tl.arange(0, shrink.step)[None, :]
+            inside = below(k, shrink.depth, shrink.step)
+            inputs = tl.load(source + k, inside, 0.0)
+            tile = load_lanes(shrink.lora, adapter, expert, lane, k, used & inside, inputs.dtype)
             products += tile.to(tl.float32) * inputs.to(tl.float32)
-        sums = tl.sum(products, 1, keep_dims=True)
-        tl.store(lora.shrunk + slot * lora.lanes + lane, sums * scales)
+        sums = tl.sum(products, 1, keep_dims=True) * scales
+        cells = shrink.lora.shrunk + row * shrink.lora.lanes + lane
+        tl.store(cells, narrow(sums, cells.dtype.element_ty))
 
 
 @triton.jit
@@ -113,7 +126,6 @@ def expand_down(
     live: tl.tensor,
     n: tl.tensor,
     exists: tl.tensor,
-    dependent_launch: tl.constexpr,
 ) -> tl.tensor:
     adapter = adapter_of(slots.lora.assignment, token, True)
     dtype: tl.constexpr = slots.mid.dtype.element_ty
@@ -128,7 +140,7 @@ def expand_down(
         n,
         exists,
         dtype,
-        dependent_launch,
+        False,
     )
 
 

@@ -32,6 +32,7 @@ class TileShrink(NamedTuple):
     row_adapters: tl.tensor  # written here, for the grouped GEMM
     rows: tl.constexpr
     lanes: tl.constexpr
+    together: tl.constexpr  # adapters in one pass over the rows
     step: tl.constexpr
     precision: tl.constexpr
 
@@ -56,27 +57,31 @@ class TileExpansion(NamedTuple):
 
 
 @triton.jit
-def shrink_by_adapter(
+def shrink_rows(
     shrink: TileShrink,
-    adapter: tl.tensor,
     expert: tl.tensor,
-    located: tl.tensor,
     row: tl.tensor,
+    located: tl.tensor,
+    row_adapters: tl.tensor,
     lane: tl.tensor,
+    lane_adapters: tl.tensor,
 ) -> None:
-    """The rows that are `located` are this adapter's."""
+    """Each lane is for one adapter, and is stored in the rows that have it."""
     dtype: tl.constexpr = shrink.source.data.dtype.element_ty
+    named = lane_adapters < shrink.assignment.adapters
+    adapter = tl.where(named, lane_adapters, 0)
     used, scales = lanes_in_use(shrink.lora, adapter, lane)
-    sums = tl.zeros([shrink.rows, shrink.lanes], tl.float32)
+    sums = tl.zeros([shrink.rows, lane.shape[0]], tl.float32)
     for start in range(0, shrink.depth, shrink.step):
         k = start + tl.arange(0, shrink.step)[None, :]
-        wanted = used[:, None] & below(k, shrink.depth, shrink.step)
-        tile = load_lanes(shrink.lora, adapter, expert, lane[:, None], k, wanted, dtype)
+        wanted = (named & used)[:, None] & below(k, shrink.depth, shrink.step)
+        tile = load_lanes(shrink.lora, adapter[:, None], expert, lane[:, None], k, wanted, dtype)
         inputs = load_rows(shrink.source, located, start, shrink.depth, shrink.step)
         sums = multiply_add(inputs, tile.T, sums, shrink.precision)
     cells = shrink.lora.shrunk + row.to(tl.int64)[:, None] * shrink.lora.lanes + lane[None, :]
-    exists = (located >= 0)[:, None] & below(lane, shrink.lora.lanes, shrink.lanes)[None, :]
-    tl.store(cells, narrow(sums * scales[None, :], dtype), exists)
+    exists = named & below(lane, shrink.lora.lanes, shrink.lanes)
+    own = exists[None, :] & (row_adapters[:, None] == lane_adapters[None, :])
+    tl.store(cells, narrow(sums * scales[None, :], dtype), own)
 
 
 @triton.jit
@@ -84,7 +89,9 @@ def shrink_tiles(shrink: TileShrink, jobs: ShrinkJobs, dependent_launch: tl.cons
     """shrunk[row] = scale * a[adapter, expert] @ input, for each sorted row with an adapter."""
     await_inputs(dependent_launch)
     blocks: tl.constexpr = (shrink.lora.lanes + shrink.lanes - 1) // shrink.lanes
-    lane = tl.program_id(0) % blocks * shrink.lanes + tl.arange(0, shrink.lanes)
+    place = tl.arange(0, shrink.together * shrink.lanes)
+    lane = tl.program_id(0) % blocks * shrink.lanes + place % shrink.lanes
+    member = place // shrink.lanes
     job = tl.program_id(0) // blocks
     part, round_ = job // jobs.experts % jobs.parts, job // jobs.experts // jobs.parts
     band, team = round_ % jobs.bands, round_ // jobs.bands
@@ -107,10 +114,13 @@ def shrink_tiles(shrink: TileShrink, jobs: ShrinkJobs, dependent_launch: tl.cons
             located = locate_rows(shrink.source, first_row + done, height - done, shrink.rows)
             adapter, turn = tl.min(adapters), team * 0
             while adapter < shrink.assignment.adapters:
+                lowest, chosen = adapter, tl.zeros(member.shape, tl.int32)
+                for each in tl.static_range(shrink.together):
+                    chosen = tl.where(member == each, adapter, chosen)
+                    adapter = next_adapter(adapters, adapter, shrink.assignment.adapters)
                 if turn % jobs.teams == team:
-                    own = tl.where(adapters == adapter, located, -1)
-                    shrink_by_adapter(shrink, adapter, expert, own, row, lane)
-                adapter = next_adapter(adapters, adapter, shrink.assignment.adapters)
+                    own = tl.where((adapters >= lowest) & (adapters < adapter), located, -1)
+                    shrink_rows(shrink, expert, row, own, adapters, lane, chosen)
                 turn += 1
 
 

@@ -36,13 +36,14 @@ class Tile:
 
 @dataclass(frozen=True)
 class Shrink:
-    """How the products of the sorted rows and LoRA's first factors are cut into programs."""
+    """How the products with LoRA's first factors are cut into programs."""
 
-    rows: int
+    rows: int  # 1 takes each slot alone, without tensor cores
     depth: int
     warps: int = 4
     stages: int = 3
     parted: bool = False  # each so many rows of an expert tile have a program of their own
+    together: int = 1  # adapters in one pass over the rows
     teams: int = 1  # programs that share the adapters of the same rows
 
 
