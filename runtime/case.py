@@ -66,12 +66,13 @@ class Case(NamedTuple):
     def shrinks(self) -> list[Shrink]:
         """The default first. There are none without LoRA."""
         spec, regime = self.plan.spec, self.regime
-        tiles = [shrinking.preferred(spec, regime, self.tokens), *shrinking.legal(regime)]
+        if not spec.branches:
+            return []
+        preferred = shrinking.preferred(spec, self.layouts, regime, self.tokens)
+        tiles = [preferred, *shrinking.legal(regime)]
         if self.plan.options.batch_invariant:
             tiles = [shrinking.ONE_TILE]
-        return [
-            shrinking.fit(each, spec, self.layouts, self.gpu) for each in tiles if spec.branches
-        ]
+        return [shrinking.fit(each, spec, self.layouts, self.gpu) for each in tiles]
 
     @property
     def default(self) -> Tactic:

@@ -15,11 +15,8 @@ BY_SLOT = Shrink(rows=1, depth=1024)
 FEW_ROWS = Shrink(rows=16, depth=256, stages=4)
 ONE_TILE = Shrink(rows=64, depth=128, stages=4)
 MANY_TILES = Shrink(rows=64, depth=64, stages=4, parted=True)
-TILED = [
-    *(FEW_ROWS, ONE_TILE, MANY_TILES),
-    Shrink(rows=64, depth=256, stages=3),
-    Shrink(rows=128, depth=64, warps=8, stages=4, parted=True),
-]
+WIDE_FACTORS = Shrink(rows=128, depth=64, parted=True)  # fp32 ones are worth reading less often
+TILED = [FEW_ROWS, ONE_TILE, MANY_TILES, WIDE_FACTORS, Shrink(rows=64, depth=256)]
 MOST_TEAMS = 4
 
 
@@ -30,10 +27,14 @@ def legal(regime: Regime) -> list[Shrink]:
     return [BY_SLOT, *TILED] if regime.finalize is Finalize.SEPARATE else TILED
 
 
-def preferred(spec: MoeSpec, regime: Regime, tokens: int) -> Shrink:
+def preferred(spec: MoeSpec, layouts: Layouts, regime: Regime, tokens: int) -> Shrink:
     rows, allowed = tokens * spec.top_k / spec.experts, legal(regime)
-    limits = {BY_SLOT: 2 * min(spec.adapters or 1, 4), FEW_ROWS: 8, ONE_TILE: 64}
-    return next((each for each in allowed if rows <= limits.get(each, rows)), BY_SLOT)
+    if allowed == [BY_SLOT] or (BY_SLOT in allowed and rows <= (8 if spec.adapters else 4)):
+        return BY_SLOT
+    if rows <= 64:
+        return FEW_ROWS if rows <= 8 else ONE_TILE
+    is_wide = layouts["lora0_a"].dtype.itemsize > spec.dtype.itemsize
+    return WIDE_FACTORS if is_wide and not spec.adapters else MANY_TILES
 
 
 def _lanes(spec: MoeSpec, down: bool) -> int:
@@ -52,8 +53,8 @@ def fit(tile: Shrink, spec: MoeSpec, layouts: Layouts, gpu: Device) -> Shrink:
         return tile
     if adapters := spec.adapters:
         room = MAX_SHRINK_LANES // max(_lanes(spec, down) for down in (False, True))
-        # In a long prefill a tile holds the rows of one request or two.
-        together = min(room, power_of_two(adapters), 2 if tile.parted or adapters <= 4 else 4)
+        together = min(room, power_of_two(adapters))
+        # In a long prefill a tile holds the rows of only a few requests.
         teams = 1 if tile.parted else min(-(-adapters // together), MOST_TEAMS)
         tile = replace(tile, together=together, teams=teams)
     while (

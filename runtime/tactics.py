@@ -179,7 +179,11 @@ def _own_tactic(
     up, down = problems(spec, layouts, gpu)
     slots, dependent = tokens * spec.top_k, gpu.has_dependent_launch
     if regime.schedule is Schedule.SLOT:
-        return Tactic(*slot_tiles(up, down, spec.top_k, gpu), dependent_launch=dependent)
+        first, second = slot_tiles(up, down, spec.top_k, gpu)
+        if spec.lora_lanes(down=True) and second.depth >= max(2, down.depth):
+            # Short programs end by waiting for their factors, so more of them must fit at once.
+            second = replace(second, depth=second.depth // 2)
+        return Tactic(first, second, dependent_launch=dependent)
     if regime.schedule is Schedule.THIN:
         rows, first, second = _thin_tiles(up, down, slots / spec.experts)
     else:
