@@ -4,12 +4,14 @@ from moefuse import backend, ops, torch_internals
 from moefuse.graphs import fuse
 from moefuse.inspection import dump, explain
 from moefuse.ir.plan import Plan
+from moefuse.pool import AdapterPool
 from moefuse.preparation import compile, prepare
 from moefuse.report import Report
 from moefuse.runtime.operator import reload_tactics
 from moefuse.tuning import tune
 
 __all__ = [
+    "AdapterPool",
     "Plan",
     "Report",
     "compile",

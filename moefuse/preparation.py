@@ -33,6 +33,8 @@ def _prepare(model: Module, keywords: Mapping[str, Any] | None) -> None:
     if keywords is not None:
         ours, _ = split_options(keywords.get("options") or {}, keywords.get("mode"))
         options = ours.changed()
+    if options is not None or not hasattr(model, "moefuse_options"):
+        model.moefuse_options = options or {}  # type: ignore[assignment]  # a pool's layers read it
     refused = {}
     if _uses_transformers(model):
         from moefuse.integrations import blocks, transformers

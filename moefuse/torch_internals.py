@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import sympy
@@ -15,7 +15,9 @@ from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import register_backend
 from torch._dynamo.comptime import comptime
+from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.guards import install_guard
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext, tracing
 from torch._inductor import config as inductor_config
@@ -25,6 +27,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 aten = torch.ops.aten
 tree_map = pytree.tree_map
@@ -400,6 +404,23 @@ def call_before_each_run(owner: Any, method: str, argument: Any) -> None:
 @torch.compiler.disable
 def _call_untraced(function: Callable[[Any], None], argument: Any) -> None:
     function(argument)
+
+
+def with_dynamic_sizes(tensor: Tensor) -> Tensor:
+    """A graph that reads it holds for other sizes too, unless its other inputs fix them."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim())))
+    return tensor
+
+
+def traced_only_inline(function: Function) -> Function:
+    """Called from code that is not traced, as a compiled model's own hooks are, it runs eagerly."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """What `torch.compile` wrapped, if it did."""
+    return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else module
 
 
 def is_compiled_in_place(module: torch.nn.Module) -> bool:

@@ -91,3 +91,9 @@ def chosen(monkeypatch):
     operator.reload_tactics()
     yield lists
     operator.reload_tactics()
+
+
+@pytest.fixture
+def by_definition(monkeypatch):
+    """On a CPU, operators run their PyTorch definitions, far quicker than the interpreter."""
+    monkeypatch.setattr(operator, "interpreting", lambda: False)
