@@ -80,8 +80,10 @@ def time_loading(pool):
     for layout in CONFIGS:
         with tempfile.TemporaryDirectory() as folder:
             tensors, size = save(pool.model, layout, Path(folder))
-            runs = timeit.repeat(lambda: pool.load("tuned", folder), number=1, repeat=3)  # noqa: B023
-        print(f"load {layout.__name__}: {tensors} tensors, {size / 2**20:.0f} MiB, {min(runs):.2f} s")
+            runs = timeit.repeat(lambda: pool.load("tuned", folder), number=1, repeat=3)
+        print(
+            f"load {layout.__name__}: {tensors} tensors, {size / 2**20:.0f} MiB, {min(runs):.2f} s"
+        )
 
 
 def show(name, call):
@@ -103,9 +105,11 @@ def time_host(pool, rows=8):
 
     with mock.patch.object(body, "forward", time_layers):
         body(x)
-    with mock.patch.object(body, "forward", lambda _: None):
-        with mock.patch.object(pool.model, "forward", lambda x: body(x)):
-            show("a call of the model", lambda: pool.model(x))
+    with (
+        mock.patch.object(body, "forward", lambda _: None),
+        mock.patch.object(pool.model, "forward", lambda x: body(x)),
+    ):
+        show("a call of the model", lambda: pool.model(x))
 
 
 @torch.no_grad()

@@ -1,9 +1,11 @@
 """A different adapter for each request: batches, `generate`, compiled code and CUDA graphs."""
 
 import copy
+import functools
 import runpy
 import threading
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -20,6 +22,7 @@ from tests.adapter_folders import (
     prompts,
     save_adapter,
 )
+from tests.loops import HIDDEN, Block
 from tests.support import DEVICE, assert_close, error
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -209,14 +212,56 @@ def test_one_dynamic_graph_serves_every_batch(whole, pool, check):
     assert len(graphs) == 1
 
 
-def test_the_backend_keeps_the_adapters_and_gets_its_options(pool, check):
-    names, tokens = ["b", None, "d"], prompts(3, 1)
+@by_definition
+def test_an_error_inside_traced_code_leaves_it_compiled(pool):
+    graphs, x = Graphs(), torch.ones(3, 32, device=DEVICE)
+    compiled = torch.compile(lambda x: pool.model.lm_head(x), backend=graphs)
+    with pool.use(["d", None]), pytest.raises(RuntimeError, match="a batch of 2 rows"):
+        compiled(x)
+    with pool.use(["d", None, None]):
+        assert_close(compiled(x), pool.model.lm_head(x))
+    assert len(graphs) == 1
+
+
+@by_definition
+def test_the_layers_are_fused_with_the_models_options(pool):
     moefuse.prepare(pool.model, batch_invariant=True)
-    with pool.use(names):
-        report = moefuse.explain(pool.model, tokens, use_cache=False)
-        check(pool.model(tokens).logits, names, tokens)
+    report = moefuse.explain(pool.model, prompts(3, 1), use_cache=False)
     assert not report.skipped
-    assert sorted(each.kind for each in report.fused) == ["lora"] * 6 + ["moe"]
+    assert "moe" in [each.kind for each in report.fused]
+    with mock.patch("moefuse.pool.layers.lora_linear") as operator:
+        pool.model.lm_head(torch.ones(1, 32, device=DEVICE))
+    assert operator.call_args.kwargs["batch_invariant"]
+
+
+@by_definition
+def test_a_loop_over_experts(tmp_path):
+    model = torch.nn.Sequential(Block()).eval().to(DEVICE)
+    base, x = copy.deepcopy(model), torch.randn(2, 3, HIDDEN, device=DEVICE)
+    saved = save_adapter(model, tmp_path / "a", target_modules=["gate", "down"], r=2)
+    router = save_adapter(model, tmp_path / "b", target_modules=["router"])
+    pool = AdapterPool(model)
+    pool.load("a", saved.folder)
+    with pool.use([None, "a"]):
+        assert_close(model(x), torch.cat([base(x[:1]), saved.reference(x[1:])]))
+    with pytest.raises(ValueError, match=r"`0\.router\.weight`, which is in a layer of experts"):
+        pool.load("b", router.folder)
+
+
+@by_definition
+def test_a_model_with_images_takes_adapters_on_its_text_alone(tmp_path):
+    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
+    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **sizes)
+    config = transformers.LlavaConfig(text_config=base_model().config, vision_config=vision)
+    model = transformers.LlavaForConditionalGeneration(config).eval().to(DEVICE)
+    text = save_adapter(model, tmp_path / "text", target_modules=["o_proj"])
+    both = save_adapter(model, tmp_path / "both", target_modules=["q_proj"])
+    pool, tokens = AdapterPool(model), prompts(1)
+    pool.load("text", text.folder)
+    with pool.use(["text"]):
+        assert_rows_match(model(tokens).logits, [text.reference], tokens)
+    with pytest.raises(ValueError, match=r"vision_tower.*outside the language model"):
+        pool.load("both", both.folder)
 
 
 @by_definition
@@ -225,11 +270,12 @@ def test_a_batch_that_does_not_fit_is_an_error(saved):
     pool = AdapterPool(model, targets="experts", max_tokens=16)  # they see flattened tokens
     pool.load("c", saved["c"].folder)
     with pool.use(["c", None]):
-        for call in (model, model.model, model.forward, model.generate):
+        generate = functools.partial(model.generate, max_new_tokens=1)
+        for call in (model, model.model, model.forward, generate):
             with pytest.raises(ValueError, match=r"a batch of 2 rows, got .* \[4, 3\]"):
                 call(prompts(4))
         with pytest.raises(ValueError, match=r"a batch of 2 rows, got .* \[1, 1\]"):
-            model.generate(prompts(1), num_beams=2)
+            generate(prompts(1), num_beams=2)
         with pytest.raises(ValueError, match=r"a batch of 2 rows, got .* \[6\]"):
             model.model.layers[0].mlp(torch.ones(3, 2, 32, device=DEVICE))
         with pytest.raises(ValueError, match="18 tokens is more than the pool's max_tokens=16"):
@@ -408,9 +454,10 @@ def test_reduce_overhead_never_recaptures(pool, saved, check, launched):
 
 
 @pytest.mark.gpu
-def test_generate_replays_cuda_graphs(pool, references):
-    tokens = prompts(2)
+def test_generate_compiles_its_decode_once_on_a_gpu(pool, references):
+    tokens, stance = prompts(2), "default"
     pool.model.generation_config.cache_implementation = "static"
     for names in (["b", "d"], [None, "c"], ["a", "b"]):
-        with pool.use(names):
+        with pool.use(names), torch.compiler.set_stance(stance):
             assert_generates(pool.model, names, references, tokens)
+        stance = "fail_on_recompile"

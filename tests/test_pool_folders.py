@@ -93,6 +93,7 @@ def test_a_named_adapter_in_a_pickle(tmp_path):
     tuned.save_pretrained(tmp_path, safe_serialization=False)
     with pytest.raises(FileNotFoundError, match="sub-folders, tuned"):
         AdapterPool(copy.deepcopy(model)).load("other", tmp_path)
+    save_adapter(model, tmp_path, target_modules=ATTENTION)  # "default" goes beside the sub-folder
     assert_serves(model, Saved(tmp_path, tuned))
 
 

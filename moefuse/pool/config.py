@@ -48,7 +48,7 @@ def _check_features(fields: dict[str, Any]) -> None:
             raise ValueError(f"{name}={value!r} is not supported: {reason}")
 
 
-def _check_values(config: LoraConfig) -> None:
+def _check_values(config: Any) -> None:
     for rank in (config.r, *config.rank_pattern.values()):
         if not isinstance(rank, int) or rank < 1:
             raise ValueError(f"a rank must be a positive integer, got {rank!r}")
@@ -74,7 +74,7 @@ class AdapterConfig:
             name: value for name, value in fields.items() if name in _READ and value is not None
         }
         try:
-            self.lora = LoraConfig(**{"target_modules": [], **read})
+            self.lora: Any = LoraConfig(**{"target_modules": [], **read})
             _check_values(self.lora)
         except (AttributeError, TypeError, ValueError, re.error) as failure:
             raise ValueError(f"{path.name} has a bad value: {failure}") from failure

@@ -32,11 +32,11 @@ def _adapter_folder(folder: Path, name: str) -> Path:
     """PEFT saves each adapter but "default" to a sub-folder of its name."""
     if not folder.is_dir():
         raise FileNotFoundError(f"{str(folder)!r} is not a folder: the pool downloads nothing")
-    if (folder / CONFIG_NAME).is_file():
-        return folder
     inner = sorted(path.parent.name for path in folder.glob(f"*/{CONFIG_NAME}"))
     if name in inner:
         return folder / name
+    if (folder / CONFIG_NAME).is_file():
+        return folder
     hint = f": name one of its sub-folders, {', '.join(inner)}" if inner else ""
     raise FileNotFoundError(f"{str(folder)!r} has no {CONFIG_NAME}{hint}")
 

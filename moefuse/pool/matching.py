@@ -94,6 +94,10 @@ class _Matcher:
     def _unstacked(self, pair: Pair, name: str, rank: int, site: Site) -> tuple[Tensor, Tensor]:
         """A holds an expert's ranks together, and B a rank's experts."""
         (experts, outputs, inputs), config = site.shape, self.config
+        if self.names.parameters[site.parameters[0]].dim() != 3:
+            raise ValueError(
+                f"`{name}` holds all its experts in one matrix, which is not supported"
+            )
         if config.predates_fixed_orientation and self.names.is_converted(name):
             raise ValueError(
                 f"transformers 4 and 5 store `{name}` differently, and a folder of PEFT "

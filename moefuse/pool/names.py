@@ -67,7 +67,9 @@ class Names:
             if source and (parameter := self._among(self.parameters, converted)):
                 steps = [(type(op).__name__, getattr(op, "dim", None)) for op in rule.operations]
                 if steps not in _STACKINGS:
-                    raise ValueError(f"`{saved}` is now in `{parameter}`, in a form we cannot adapt")
+                    raise ValueError(
+                        f"`{saved}` is now in `{parameter}`, in a form we cannot adapt"
+                    )
                 expert = [int(word) for word in saved.split(".") if word.isdecimal()][-1]
                 sources = rule.source_patterns
                 return Place(parameter, expert, sources.index(source), len(sources))

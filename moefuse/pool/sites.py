@@ -115,7 +115,7 @@ class Sites:
     def _named_by(self, targets: Collection[str]) -> list[Site]:
         for target in targets:
             if not any(site.is_named_by(target) for site in self._possible):
-                words = {site.kind for site in self._possible}
+                words: set[str] = {site.kind for site in self._possible}
                 words |= {
                     s.parameters[0].removesuffix(".weight").split(".")[-1] for s in self._possible
                 }
