@@ -348,7 +348,8 @@ def test_the_model_stays_the_base_model(saved, check, tmp_path):
     def structure():
         return [(type(m), sorted(vars(m)), len(m._forward_pre_hooks)) for m in model.modules()]
 
-    before, pool = structure(), AdapterPool(torch.compile(model))
+    compiled = torch.compile(model)
+    before, pool = structure(), AdapterPool(compiled)
     pool.load("b", saved["b"].folder)
     with pool.use(["b", None]):
         model.save_pretrained(tmp_path)
