@@ -121,7 +121,7 @@ def _compile_in_parallel(
             pool.submit(_fill_caches, *job)
 
 
-def _error(actual: Sequence[Tensor], expected: Sequence[Tensor], share: float) -> float:
+def token_error(actual: Sequence[Tensor], expected: Sequence[Tensor], share: float) -> float:
     """The relative error that this share of the tokens stay within."""
     ours, exact = (
         torch.cat([t.flatten(0, -2).float() for t in each]) for each in (actual, expected)
@@ -147,7 +147,7 @@ def _time_layer(
             workload.spell(contender.spelling)
             # A compiled router rounds differently, which sends a few tokens to other experts.
             expected, share = (blocks, 0.9) if contender.backend else (experts, 1.0)
-            errors[name] = _error([run(each) for each in samples[:WEIGHT_COPIES]], expected, share)
+            errors[name] = token_error([run(each) for each in samples[:WEIGHT_COPIES]], expected, share)
             calls: list[Call] = [functools.partial(run, sample) for sample in samples]
             graphs[name] = capture(calls)
             if tokens <= DECODE_TOKENS:
