@@ -9,10 +9,12 @@ from moefuse.codegen.launch import Kernel
 from moefuse.codegen.module import EXAMPLE_TOKENS, Entry
 from moefuse.codegen.printer import call, indent, quoted, tuple_of
 from moefuse.ir.layout import Layouts
-from moefuse.ir.linear import Base, Cut, LinearSpec, LinearTactic
+from moefuse.ir.linear import Base, Cut, LinearBranch, LinearSpec, LinearTactic
 from moefuse.ir.sizes import power_of_two
+from moefuse.ir.tactic import sort_bins
 
 MIN_LANES = 16  # the least size of a dimension of a Triton dot
+MAX_LANES = 64  # of one adapter, in one product
 
 Buffers = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
@@ -39,7 +41,10 @@ class LinearLayer:
     def buffers(self, tokens: int) -> Buffers:
         spec, splits = self.spec, self.tactic.shrink.splits
         buffers: Buffers = {
-            f"{name}_shrunk": (torch.float32, (splits, tokens, branch.rank))
+            f"{name}_shrunk": (
+                self._shrunk_dtype(branch),
+                (splits, tokens, shrunk_width(branch.rank)),
+            )
             for name, branch in spec.named_branches.items()
         }
         if self.tactic.base is Base.SPLIT:
@@ -47,6 +52,11 @@ class LinearLayer:
         elif self.partial == "partial":
             buffers["partial"] = (spec.dtype, (tokens, spec.outputs))
         return buffers
+
+    def _shrunk_dtype(self, branch: LinearBranch) -> torch.dtype:
+        """Parts of a sum are not rounded, and fp16 would lack the range for the scale."""
+        is_whole = self.tactic.shrink.splits == 1 and self.spec.weight_dtype.itemsize == 2
+        return torch.bfloat16 if is_whole and branch.b_dtype is torch.bfloat16 else torch.float32
 
     def _tensor(self, entry: Entry, name: str) -> str | None:
         """Declare it, if the call has it."""
@@ -101,25 +111,18 @@ class LinearLayer:
             precision=quoted("split" if not is_fp32 else "tf32" if self.tactic.tf32 else "ieee"),
         )
 
-    def _lanes(self, name: str, most: int) -> tuple[int, int]:
-        """Of one adapter, and the adapters in a group."""
-        lanes = min(power_of_two(self.spec.named_branches[name].rank), most)
-        if not self.spec.adapters:
-            return max(lanes, MIN_LANES), 1
-        return lanes, max(MIN_LANES, min(power_of_two(self.spec.adapters) * lanes, most)) // lanes
-
-    def _factor(self, entry: Entry, name: str, side: str, lanes: int, group: int) -> str:
+    def _factor(self, entry: Entry, name: str, side: str) -> str:
         adapter, *own = (0, *self.layouts[f"{name}_{side}"].strides)[-3:]
+        rank = self.spec.named_branches[name].rank
         return call(
-            "Factor",
+            "LinearFactor",
             data=self._tensor(entry, f"{name}_{side}"),
             strides=(adapter, *(own if side == "a" else reversed(own))),
+            rank=rank,
+            ranks=self._tensor(entry, f"{name}_ranks"),
             shrunk=self._tensor(entry, f"{name}_shrunk"),
             splits=self.tactic.shrink.splits,
-            rank=self.spec.named_branches[name].rank,
-            ranks=self._tensor(entry, f"{name}_ranks"),
-            lanes=lanes,
-            group=group,
+            width=shrunk_width(rank),
         )
 
     def _is_dense(self, name: str) -> bool:
@@ -127,52 +130,83 @@ class LinearLayer:
         last = sum((size - 1) * stride for size, stride in sizes)
         return last + 1 == math.prod(self.spec.operand_shapes(0)[name])
 
+    def _windows(self, entry: Entry) -> tuple[str | None, str]:
+        """And the host's expression for the tiles of all the windows."""
+        adapters, cut = self.spec.adapters, self.tactic.shrink
+        if not adapters:
+            return None, _blocks(cut.rows)
+        size = max(cut.window, 32 * cut.warps)  # Triton's histogram takes a number for each thread
+        tokens = f"min(tokens, {size})"
+        most = f"({tokens} + min({tokens}, {adapters}) * {cut.rows - 1}) // {cut.rows}"
+        tiles = entry.integer("window_tiles", most)
+        windows = call("Windows", size=size, tiles=tiles, bins=sort_bins(adapters + 1))
+        return windows, f"{_blocks(size)} * ({most})"
+
     def _shrink(self) -> Kernel:
         """Each branch has a range of the programs, and a split base has the last."""
         spec, cut, is_split = self.spec, self.tactic.shrink, self.tactic.base is Base.SPLIT
         entry = Entry("lora_shrink", "Each token times its adapter's first factors.")
         layer = self._layer(entry, cut, ["x", "weight"] if is_split else ["x"])
-        lines = [f"program, tiles = tl.program_id(0), tl.cdiv(tokens, {cut.rows})"]
-        jobs: list[tuple[int, str, dict[str, object]]] = []
+        windows, all_tiles = self._windows(entry)
+        tiles, dependent = entry.integer("tiles", all_tiles), self.tactic.dependent_launch
+        lines, done = ["program = tl.program_id(0)"], 0
+
+        def run(body: str, **arguments: object) -> str:
+            own = f"program - {done} * {tiles}" if done else "program"
+            return call(body, layer=layer, **arguments, program=own, dependent_launch=dependent)
+
         for name, branch in spec.named_branches.items():
-            lanes, group = self._lanes(name, lanes_within(cut.columns, spec, branch.a_dtype))
-            blocks = math.ceil((spec.adapters or 1) / group) * math.ceil(branch.rank / lanes)
-            a, b = self._factor(entry, name, "a", lanes, group), f"{name}_b"
-            fetched = self._tensor(entry, b) if self._is_dense(b) else None
-            jobs.append(
-                (blocks, "shrink", dict(a=a, b=fetched, share=self._share(cut, lanes * group)))
+            lanes = self._lanes(shrunk_width(branch.rank), cut.columns, branch.a_dtype)
+            shrinking = call(
+                "Contraction",
+                a=self._factor(entry, name, "a"),
+                scale=branch.scale,
+                scales=self._tensor(entry, f"{name}_scale"),
+                b=self._tensor(entry, f"{name}_b") if self._is_dense(f"{name}_b") else None,
             )
+            share = self._share(cut, lanes)
+            text = run("shrink_tokens", branch=shrinking, windows=windows, share=share)
+            keyword = "elif" if done else "if"
+            done += shrunk_width(branch.rank) // lanes * cut.splits
+            lines += [f"{keyword} program < {done} * {tiles}:", indent(text)]
+        grid = f"{done} * {all_tiles}"
         if is_split:
-            given = dict(partial=self._tensor(entry, "partial"), share=self._share(cut))
-            jobs.append((math.ceil(spec.outputs / cut.columns), "multiply_part", {**given}))
-        done, dependent = 0, self.tactic.dependent_launch
-        for blocks, body, arguments in jobs:
-            own = f"program - {done} * tiles" if done else "program"
-            text = call(body, layer=layer, **arguments, program=own, dependent_launch=dependent)
-            test = f"{'elif' if done else 'if'} program < {(done := done + blocks * cut.splits)}"
-            lines += [f"{test} * tiles:", indent(text)]
+            text = run(
+                "multiply_part", partial=self._tensor(entry, "partial"), share=self._share(cut)
+            )
+            lines += ["else:", indent(text)] if done else [text]
+            grid += f" + {self._grid(cut)}"
         result = "partial" if is_split else "lora0_shrunk"
-        return self._finish(entry, "\n".join(lines), cut, done, result, dependent)
+        return self._finish(entry, "\n".join(lines), cut, grid, result, dependent)
+
+    def _lanes(self, wanted: int, most: int, dtype: torch.dtype) -> int:
+        """A factor of another dtype takes more shared memory for each lane than the weight."""
+        room = most if dtype == self.spec.weight_dtype else most // 2
+        return min(wanted, MAX_LANES, max(MIN_LANES, room))
+
+    def _grid(self, cut: Cut) -> str:
+        return f"{_blocks(cut.rows)} * {math.ceil(self.spec.outputs / cut.columns) * cut.splits}"
+
+    def _expansion(self, entry: Entry, name: str) -> str:
+        spec, cut, branch = self.spec, self.tactic.expand, self.spec.named_branches[name]
+        is_plain = self._shrunk_dtype(branch) == branch.b_dtype == spec.weight_dtype
+        step = max(MIN_LANES, cut.lanes if is_plain else cut.lanes // 2)
+        lanes = min(
+            max(power_of_two(branch.rank), 8 if spec.adapters else MIN_LANES), step, MAX_LANES
+        )
+        step = max(MIN_LANES, min(step, power_of_two(spec.adapters or 1) * lanes))
+        stages = min(cut.stages, 4 if is_plain else 2) if self.tactic.shrink.splits == 1 else 1
+        b = self._factor(entry, name, "b")
+        return call("Expansion", b=b, lanes=lanes, group=step // lanes, stages=stages)
 
     def _expand(self, follows_shrink: bool) -> Kernel:
         spec, cut = self.spec, self.tactic.expand
         entry = Entry("lora_expand", "The base, plus the shrunk tokens times the second factors.")
         layer = self._layer(entry, cut, [] if self.partial else ["x", "weight"])
-        branches = [
-            call(
-                "Expansion",
-                b=self._factor(
-                    entry, name, "b", *self._lanes(name, lanes_within(cut.lanes, spec, b.b_dtype))
-                ),
-                scale=b.scale,
-                scales=self._tensor(entry, f"{name}_scale"),
-                stages=3 if cut.lanes > 32 else 6,
-            )
-            for name, b in spec.named_branches.items()
-        ]
+        branches = [self._expansion(entry, name) for name in spec.named_branches]
         stores_by_tma = cut.tma and spec.out_dtype.itemsize == 2 and spec.outputs % 8 == 0
         output = call(
-            "Output",
+            "LinearOutput",
             out=self._matrix(entry, "out", [cut.rows, cut.columns] if stores_by_tma else None),
             partial=self.partial and self._tensor(entry, self.partial),
             splits=self.tactic.shrink.splits if self.tactic.base is Base.SPLIT else 1,
@@ -188,8 +222,7 @@ class LinearLayer:
             share=self._share(cut),
             dependent_launch=dependent,
         )
-        blocks = math.ceil(spec.outputs / cut.columns)
-        return self._finish(entry, body, cut, blocks, "out", dependent)
+        return self._finish(entry, body, cut, self._grid(cut), "out", dependent)
 
     def _examples(self) -> dict[str, str]:
         spec, examples = self.spec, {}
@@ -207,11 +240,11 @@ class LinearLayer:
         return examples
 
     def _finish(
-        self, entry: Entry, body: str, cut: Cut, per_tile: int, result: str, dependent: bool
+        self, entry: Entry, body: str, cut: Cut, grid: str, result: str, dependent: bool
     ) -> Kernel:
         return entry.finish(
             body,
-            grid=f"((tokens - 1) // {cut.rows} + 1) * {per_tile}",
+            grid=grid,
             warps=cut.warps,
             stages=cut.stages,
             dependent_launch=dependent,
@@ -221,6 +254,10 @@ class LinearLayer:
         )
 
 
-def lanes_within(size: int, spec: LinearSpec, dtype: torch.dtype) -> int:
-    """A factor of another dtype takes more shared memory for each lane than the weight would."""
-    return size if dtype == spec.weight_dtype else max(MIN_LANES, size // 2)
+def _blocks(size: int) -> str:
+    return f"((tokens - 1) // {size} + 1)"
+
+
+def shrunk_width(rank: int) -> int:
+    """Any number of lanes up to `MAX_LANES` that suits the rank divides it."""
+    return min(max(MIN_LANES, power_of_two(rank)), MAX_LANES * math.ceil(rank / MAX_LANES))

@@ -16,16 +16,28 @@ from moefuse.codegen.launch import Kernel
 from moefuse.integrations.peft import wrappers_left_alone
 from moefuse.ir.device import Device
 from moefuse.ir.layout import Layouts
+from moefuse.ir.linear import LinearPlan
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 from moefuse.loops import loops_left_alone
-from moefuse.passes.fusion import Finding, fuse_layers, skip_layers
+from moefuse.passes.findings import Finding
+from moefuse.passes.fusion import fuse_layers, skip_layers
 from moefuse.passes.nodes import value_of
 from moefuse.report import Report, plan_text, router_text
 from moefuse.runtime.executor import choose_kernels
+from moefuse.runtime.linear import linear_kernels
+from moefuse.runtime.linear_tactics import LinearCase
 from moefuse.runtime.operands import layouts_of
-from moefuse.runtime.operator import GRADIENTS_NEEDED, call_parts, routed_parts, router_parts
+from moefuse.runtime.operator import (
+    GRADIENTS_NEEDED,
+    call_parts,
+    linear_parts,
+    read_linear_plan,
+    routed_parts,
+    router_parts,
+)
 from moefuse.runtime.routing import router_kernels, router_tactic
+from moefuse.runtime.table import tactic_for
 
 
 def _inspect(
@@ -93,13 +105,33 @@ def call_layouts(plan: Plan, call: Node) -> tuple[Layouts, int]:
     return _layouts(given.present() | extras)
 
 
+def linear_case(call: Node) -> LinearCase:
+    """As the operator was traced."""
+    plan = read_linear_plan(str(call.args[1]))
+    layouts, tokens = _layouts(linear_parts(*call.args))  # type: ignore[arg-type]
+    return LinearCase(plan, layouts, plan.device, tokens)
+
+
 def _write_kernels(kernels: Sequence[Kernel], folder: Path) -> list[Path]:
     return [_write(folder / kernel.file_name, kernel.source) for kernel in kernels]
 
 
-def _write_plan(plan: Plan, call: Node, folder: Path) -> list[Path]:
+def _write_linear(traced: LinearCase, folder: Path) -> list[Path]:
+    plan, paths = traced.plan, []
+    for regime in plan.regimes:
+        is_traced = traced.tokens and plan.regime(traced.tokens) is regime
+        case = traced if is_traced else traced._replace(tokens=regime.first_token)
+        tactic = tactic_for(case)
+        kernels = linear_kernels(case, tactic)
+        paths += _write_kernels(kernels, folder / f"tokens_{case.tokens}_{tactic.base}")
+    return paths
+
+
+def _write_plan(plan: Plan | LinearPlan, call: Node, folder: Path) -> list[Path]:
     _write(folder / "plan.json", plan.to_json(indent=2))
     _write(folder / "plan.txt", plan_text(plan))
+    if isinstance(plan, LinearPlan):
+        return _write_linear(linear_case(call), folder)
     (layouts, traced), paths = call_layouts(plan, call), []
     traced = plan.at_once(traced)
     for regime in plan.reachable_regimes:
@@ -146,9 +178,12 @@ def dump(
             _write(root / f"graph_{number}" / f"{stage}.txt", text)
     kernels: dict[int, list[Path]] = defaultdict(list)
     for number, plan in enumerate(report.plans):
-        call = next(finding.node for finding in report.fused if finding.plan == plan)
-        assert call is not None
-        kernels[plan.device.arch] += _write_plan(plan, call, root / f"plan_{number}")
+        finding = next(finding for finding in report.fused if finding.plan == plan)
+        assert finding.node
+        paths, folder = kernels[plan.device.arch], root / f"plan_{number}"
+        paths += _write_plan(plan, finding.node, folder)
+        for index, norm in enumerate(finding.norms):
+            paths += _write_plan(linear_case(norm).plan, norm, folder / f"norm_{index}")
     for number, router in enumerate(report.routers):
         finding = next(finding for finding in report.fused if finding.router == router)
         assert finding.plan

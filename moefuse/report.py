@@ -11,11 +11,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from moefuse.ir.linear import LinearPlan
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 from moefuse.ir.serial import dtype_name
 from moefuse.ir.sizes import T
-from moefuse.passes.fusion import Finding
+from moefuse.passes.findings import Finding
 
 TABLE_WIDTH = 100
 
@@ -30,20 +31,43 @@ def table_text(header: list[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
+def _ranges(firsts: list[int], most: int | None = None) -> Iterator[str]:
+    for first, last in zip(firsts, [*(first - 1 for first in firsts[1:]), most], strict=True):
+        end = "" if last == first else " and up" if last is None else f" to {last}"
+        yield f"{first}{end}"
+
+
 def _regime_rows(plan: Plan) -> Iterator[list[str]]:
     regimes = plan.reachable_regimes
-    ends = [regime.first_token - 1 for regime in regimes[1:]]
-    for regime, last in zip(regimes, [*ends, plan.chunk_tokens], strict=True):
-        first = regime.first_token
-        tokens = f"{first} and up" if last is None else f"{first} to {last}"
+    ranges = _ranges([regime.first_token for regime in regimes], plan.chunk_tokens)
+    for regime, tokens in zip(regimes, ranges, strict=True):
         # The exact size has a ceiling for each buffer's alignment, and is long. It is near a line.
         fixed, far = (int(regime.workspace_bytes.subs(T, count)) for count in (0, 2**20))
         size = f"{round((far - fixed) / 2**20):,} T" + (f" + {fixed:,}" if fixed else "")
         choices = filter(None, [regime.schedule, regime.finalize, regime.sharing])
-        yield [str(first) if first == last else tokens, *choices, size]
+        yield [tokens, *choices, size]
 
 
-def plan_text(plan: Plan) -> str:
+def _linear_text(plan: LinearPlan) -> str:
+    spec = plan.spec
+    traits = [
+        f"linear, {spec.inputs} -> {spec.outputs}",
+        dtype_name(spec.dtype),
+        *(["bias"] if spec.has_bias else []),
+        *(["a gain for each output"] if spec.has_gain else []),
+        *(["batch-invariant"] if plan.options.batch_invariant else []),
+        f"for {plan.device.name}",
+    ]
+    adapters = f", with one of {spec.adapters} adapters for each token" if spec.adapters else ""
+    branches = _wrapped(f"LoRA: {'; '.join(map(str, spec.branches)) or 'none'}{adapters}")
+    ranges = _ranges([regime.first_token for regime in plan.regimes])
+    rows = zip(ranges, [regime.base for regime in plan.regimes], strict=True)
+    return "\n".join([", ".join(traits), branches, "", table_text(["tokens (T)", "base"], rows)])
+
+
+def plan_text(plan: Plan | LinearPlan) -> str:
+    if isinstance(plan, LinearPlan):
+        return _linear_text(plan)
     spec = plan.spec
     traits = [
         f"{spec.top_k} of {spec.experts} experts",
@@ -93,7 +117,7 @@ class Report:
         return Report([f for f in findings if f.plan], [f for f in findings if not f.plan])
 
     @property
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[Plan | LinearPlan]:
         """Each distinct plan once."""
         return list(dict.fromkeys(finding.plan for finding in self.fused if finding.plan))
 
@@ -104,8 +128,8 @@ class Report:
     def __str__(self) -> str:
         if not self.fused and not self.skipped:
             return (
-                "No layer of experts was found. If the model loops over its experts in Python, "
-                "call moefuse.prepare(model) first."
+                "No layer of experts was found, and no LoRA branch. If the model loops over its "
+                "experts in Python, call moefuse.prepare(model) first."
             )
         plans, routers = self.plans, self.routers
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -10,11 +9,12 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from moefuse.ir.device import check_device_type, describe
 from moefuse.ir.options import Options
 from moefuse.ir.plan import Plan
-from moefuse.ir.router import Router
 from moefuse.ir.spec import MoeSpec, Operands
+from moefuse.passes.findings import Finding
 from moefuse.passes.growing.epilogues import fuse_epilogue
 from moefuse.passes.growing.merging import merge_router
 from moefuse.passes.growing.routers import fuse_router
+from moefuse.passes.lora.fusion import fuse_linears, skip_linears
 from moefuse.passes.matching.matcher import Match, match_region
 from moefuse.passes.matching.regions import layers_of, region_of
 from moefuse.passes.matching.rewrite import replace
@@ -22,25 +22,6 @@ from moefuse.passes.nodes import Refusal, input_of, module_path, source_line, va
 from moefuse.passes.planner import make_plan
 from moefuse.passes.promises import broken_promises, check_earlier_fusions
 from moefuse.runtime.operator import MOE, ROUTED_MOE, call_parts, read_plan, read_router
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A layer that was fused, with its plan, or skipped, with the reason."""
-
-    kind: str
-    module: str
-    line: str
-    plan: Plan | None = None
-    reason: str | None = None
-    router: Router | None = None
-    notes: tuple[str, ...] = ()  # why a router or a shared expert was not fused with the layer
-    node: Node | None = field(default=None, repr=False, compare=False)
-    router_node: Node | None = field(default=None, repr=False, compare=False)  # if it is apart
-
-    @property
-    def source(self) -> str:
-        return self.module or self.line
 
 
 def _origin(node: Node) -> tuple[str, str, str]:
@@ -59,7 +40,7 @@ def _match(gemms: list[Node]) -> Match:
 def _grow(finding: Finding, options: Options) -> Finding:
     """Take in the router ahead of a fused layer, and the epilogue after it."""
     layer, plan, notes = finding.node, finding.plan, list[str]()
-    assert layer and plan
+    assert layer and isinstance(plan, Plan)
     if plan.options != Options():  # a direct call has its own, but keeps the backend's promise
         invariant = options.batch_invariant or plan.options.batch_invariant
         options = dataclasses.replace(plan.options, batch_invariant=invariant)
@@ -115,6 +96,8 @@ def fuse_layers(graph: Graph, options: Options) -> list[Finding]:
     """Rewrite a functional ATen graph in place. Direct calls of the operator are listed too."""
     if options.batch_invariant:
         check_earlier_fusions(graph)
+    # First, or a router or an epilogue would take in a branch's sum and leave its products apart.
+    linears = fuse_linears(graph, options)
     finished = list(map(_already_merged, graph.find_nodes(op="call_function", target=ROUTED_MOE)))
     findings = [
         Finding(*_origin(node), plan=_plan_of(node), node=node)
@@ -130,8 +113,9 @@ def fuse_layers(graph: Graph, options: Options) -> list[Finding]:
         except Refusal as refusal:
             findings.append(Finding(*origin, reason=str(refusal)))
     grown = [_grow(finding, options) if finding.plan else finding for finding in findings]
-    return [*finished, *_merge(grown)]
+    return [*finished, *_merge(grown), *linears]
 
 
 def skip_layers(graph: Graph, reason: str) -> list[Finding]:
-    return [Finding(*_origin(gemms[-1]), reason=reason) for gemms in layers_of(graph)]
+    experts = [Finding(*_origin(gemms[-1]), reason=reason) for gemms in layers_of(graph)]
+    return experts + skip_linears(graph, reason)

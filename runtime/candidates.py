@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from moefuse.ir.linear import LinearTactic
 from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import Tactic, Tile
 from moefuse.runtime import cooperative, hopper
 from moefuse.runtime.case import Case
+from moefuse.runtime.linear_tactics import LinearCase, linear_choices
 from moefuse.runtime.tactics import (
     MANY_SLOTS,
     Problem,
@@ -32,24 +34,29 @@ FLOAT32 = [(64, 32, 4, 3), (64, 32, 8, 3), (128, 32, 4, 3), (128, 32, 8, 3), (64
 # fmt: on
 
 
-class Family(NamedTuple):
+AnyCase = Case | LinearCase
+AnyTactic = Tactic | LinearTactic
+Chosen = TypeVar("Chosen", bound=AnyTactic)
+
+
+class Family(NamedTuple, Generic[Chosen]):
     """Tactics that differ from `base` only in some fields. Any mix of the choices is legal."""
 
-    base: Tactic
+    base: Chosen
     choices: Mapping[str, Sequence[Any]]  # by field, in the order in which to search them
 
-    def varied(self, tactic: Tactic, field: str) -> list[Tactic]:
+    def varied(self, tactic: Chosen, field: str) -> list[Chosen]:
         return [replace(tactic, **{field: each}) for each in dict.fromkeys(self.choices[field])]
 
-    def start(self, default: Tactic) -> Tactic:
+    def start(self, default: Chosen) -> Chosen:
         return default if self.holds(default) else self.base
 
-    def variations(self, default: Tactic) -> list[Tactic]:
+    def variations(self, default: Chosen) -> list[Chosen]:
         """The start with one field changed. Together they have every choice."""
         start = self.start(default)
         return list(dict.fromkeys(t for f in self.choices for t in self.varied(start, f)))
 
-    def holds(self, tactic: Tactic) -> bool:
+    def holds(self, tactic: Chosen) -> bool:
         chosen = {field: getattr(tactic, field) for field in self.choices}
         is_offered = all(value in self.choices[field] for field, value in chosen.items())
         return is_offered and tactic == replace(self.base, **chosen)
@@ -165,7 +172,9 @@ def _with_shrinks(family: Family, case: Case) -> Family:
     return Family(replace(family.base, shrink=shrinks[0]), {**family.choices, "shrink": shrinks})
 
 
-def families(case: Case) -> list[Family]:
+def families(case: AnyCase) -> list[Family]:
+    if isinstance(case, LinearCase):
+        return [Family(*each) for each in linear_choices(case)]
     if case.has_fixed_tiles:
         return []
     options = case.plan.options

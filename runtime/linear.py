@@ -16,6 +16,7 @@ from moefuse.ir.linear import Base, LinearPlan, LinearSpec, LinearTactic
 from moefuse.runtime.launcher import CallLauncher, Work
 from moefuse.runtime.linear_tactics import LinearCase
 from moefuse.runtime.operands import check_linear_operands, layouts_of
+from moefuse.runtime.table import tactic_for
 from moefuse.runtime.values import Values
 from moefuse.runtime.workspace import Workspace, in_a_row
 
@@ -47,7 +48,7 @@ class LinearLauncher(CallLauncher):
         @functools.cache
         def work_for(tokens: int) -> Work:
             case = LinearCase(plan, layouts, gpu, tokens)
-            layer = LinearLayer(spec, layouts, tactic or case.default)
+            layer = LinearLayer(spec, layouts, tactic or tactic_for(case))
             kernels, workspace = linear_kernels(case, layer.tactic), in_a_row(layer.buffers(tokens))
             if layer.tactic.base is not Base.LIBRARY:
                 return Work(kernels, workspace)

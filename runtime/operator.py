@@ -90,6 +90,10 @@ def router_parts(operands: Sequence[Any], router: str) -> dict[str, Any]:
     return _router_executor(router).named(operands)
 
 
+def linear_parts(operands: Sequence[Any], plan: str) -> dict[str, Any]:
+    return _linear_executor(plan).named(operands)
+
+
 def routed_parts(operands: Sequence[Any], plan: str) -> dict[str, Any]:
     return _executor(plan).named(operands)
 

@@ -4,18 +4,21 @@ import hashlib
 import json
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from moefuse.ir import files
 from moefuse.ir.layout import is_read_in_place
+from moefuse.ir.linear import LinearSpec, LinearTactic
 from moefuse.ir.serial import dtype_name, read_fields, to_data
 from moefuse.ir.sizes import power_of_two
 from moefuse.ir.spec import MoeSpec
 from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import Tactic
-from moefuse.runtime.candidates import families
+from moefuse.runtime.candidates import AnyCase, AnyTactic, families
 from moefuse.runtime.case import Case
+from moefuse.runtime.linear_tactics import LinearCase
 
 TABLE_FORMAT = 1
 
@@ -39,19 +42,38 @@ def _gemms(spec: MoeSpec) -> dict[str, Any]:
     } | ({"lora": [spec.adapters, *map(str, spec.branches)]} if spec.branches else {})
 
 
-def key_of(case: Case) -> dict[str, Any]:
-    gpu, regime, options = case.gpu, case.regime, case.plan.options
+def _linear(spec: LinearSpec) -> dict[str, Any]:
+    """No scale is part of the key."""
+    return {
+        "widths": [spec.inputs, spec.outputs],
+        "dtypes": list(map(dtype_name, (spec.dtype, spec.weight_dtype, spec.out_dtype))),
+        "adapters": spec.adapters,
+        "lora": [str(replace(branch, scale=None)) for branch in spec.branches],
+    }
+
+
+def _layer(case: AnyCase) -> dict[str, Any]:
+    if isinstance(case, LinearCase):
+        return {"spec": _linear(case.plan.spec)}
+    regime = case.regime
+    return {
+        "spec": _gemms(case.plan.spec),
+        "regime": [regime.schedule, regime.finalize, regime.sharing],
+        # The slot schedule may run its router in the same kernel.
+        "routed": regime.schedule is Schedule.SLOT and case.plan.wiring is not None,
+    }
+
+
+def key_of(case: AnyCase) -> dict[str, Any]:
+    gpu, options = case.gpu, case.plan.options
     return {
         "device": [gpu.name, gpu.arch, gpu.processors, gpu.shared_bytes],
-        "spec": _gemms(case.plan.spec),
+        **_layer(case),
         "layouts": {
             name: [list(layout.strides), layout.aligned]
             for name, layout in case.layouts.items()
             if is_read_in_place(name) and not name.startswith("router_")
         },
-        "regime": [regime.schedule, regime.finalize, regime.sharing],
-        # The slot schedule may run its router in the same kernel.
-        "routed": regime.schedule is Schedule.SLOT and case.plan.wiring is not None,
         "bucket": power_of_two(case.tokens),
         "tf32": case.tf32,
         "target": options.target,
@@ -59,34 +81,39 @@ def key_of(case: Case) -> dict[str, Any]:
     }
 
 
-def path_of(case: Case) -> Path:
+def path_of(case: AnyCase) -> Path:
     digest = hashlib.sha256(json.dumps(key_of(case), sort_keys=True).encode()).hexdigest()
     return folder() / f"{digest[:32]}.json"
 
 
-def store(case: Case, tactic: Tactic | None, timings: dict[str, float]) -> None:
+def store(case: AnyCase, tactic: AnyTactic | None, timings: dict[str, float]) -> None:
     """None says that the default won, whatever that is in the release that reads the entry."""
     entry = {"key": key_of(case), "tactic": to_data(tactic), "timings": timings}
     files.write(path_of(case), json.dumps({"format": TABLE_FORMAT, **entry}), TABLE_FORMAT)
 
 
-def _read(case: Case, path: Path) -> Tactic | None:
+def _read(case: AnyCase, path: Path) -> Any:
     entry = files.parse(path.read_bytes(), str(path), TABLE_FORMAT)
     if entry.get("key") != key_of(case) or "tactic" not in entry:
         raise ValueError(f"{path} holds no entry for this layer")
     if entry["tactic"] is None:
         return None
-    tactic = read_fields(Tactic, entry["tactic"], str(path))
+    kind: Any = LinearTactic if isinstance(case, LinearCase) else Tactic
+    tactic = read_fields(kind, entry["tactic"], str(path))
     if not any(family.holds(tactic) for family in families(case)):
         raise ValueError(f"{path} holds a tactic that is not among this layer's candidates")
     return tactic
 
 
-def tactic_for(case: Case) -> Tactic:
+@overload
+def tactic_for(case: Case) -> Tactic: ...
+@overload
+def tactic_for(case: LinearCase) -> LinearTactic: ...
+def tactic_for(case: AnyCase) -> AnyTactic:
     """The tuned one if the table has one that is legal, else the default."""
     try:
         if tactic := _read(case, path_of(case)):
-            return case.complete(tactic)
+            return tactic if isinstance(case, LinearCase) else case.complete(tactic)
     except FileNotFoundError:
         pass
     except (files.NewerFormat, OSError) as failure:

@@ -1,6 +1,7 @@
 """A linear layer with low-rank branches: its spec, its plan and its PyTorch definition."""
 
 import bisect
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,9 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from moefuse.ir.branch import MAX_BRANCHES
 from moefuse.ir.device import Device
 from moefuse.ir.options import Options
-from moefuse.ir.serial import from_json, to_json
+from moefuse.ir.serial import dtype_name, from_json, to_json
+from moefuse.ir.strategy import Target
+
+MOST_ADAPTERS = 1023  # the shrink counts tokens in a bin for each, and one for none
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,15 @@ class LinearBranch:
     b_dtype: torch.dtype
     scale: float | None = 1.0  # None if it is an operand, with a number for each adapter
     has_ranks: bool = False  # an operand says how much of the rank each adapter has
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.scale or 0):
+            raise ValueError(f"lora.scale must be finite, got {self.scale}")
+
+    def __str__(self) -> str:
+        dtypes = " and ".join(dict.fromkeys(map(dtype_name, (self.a_dtype, self.b_dtype))))
+        scale = "a tensor" if self.scale is None else f"{self.scale:g}"
+        return f"rank {'up to ' * self.has_ranks}{self.rank} in {dtypes}, scaled by {scale}"
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,16 @@ class LinearSpec:
     adapters: int | None = None  # each token names one of so many; None if there are no ids
     has_bias: bool = False
     has_gain: bool = False
+
+    def __post_init__(self) -> None:
+        if self.adapters is not None and not 1 <= self.adapters <= MOST_ADAPTERS:
+            raise ValueError(
+                f"a linear layer takes from 1 to {MOST_ADAPTERS} adapters, got {self.adapters}"
+            )
+        if len(self.branches) > MAX_BRANCHES:
+            raise ValueError(
+                f"a layer takes at most {MAX_BRANCHES} LoRA branches, got {len(self.branches)}"
+            )
 
     @property
     def named_branches(self) -> dict[str, LinearBranch]:
@@ -66,6 +90,18 @@ class Base(StrEnum):
     SPLIT = "split"  # more programs of the shrink's launch, each for a part of the inputs
     FUSED = "fused"  # the expand's programs, while the shrink runs
     LIBRARY = "library"  # torch's own matrix product
+
+
+def legal_bases(spec: LinearSpec, options: Options) -> list[Base]:
+    if options.target == Target.CUDA:
+        raise ValueError(
+            "target='cuda' cannot go with LoRA on a linear layer: its kernels have no CUDA form. "
+            "Leave target out, or use target='triton'"
+        )
+    if options.batch_invariant:
+        return [Base.FUSED]
+    has_library = options.target is None and spec.dtype == spec.weight_dtype
+    return [base for base in Base if has_library or base is not Base.LIBRARY]
 
 
 @dataclass(frozen=True)
@@ -109,6 +145,7 @@ class Cut:
     thin: bool = False  # the tokens are the narrow matrix operand
     tma: bool = False
     lanes: int = 64  # the depth of a step of the expand
+    window: int = 128  # the shrink gathers an adapter's tokens from among so many
 
 
 @dataclass(frozen=True)

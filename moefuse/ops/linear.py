@@ -1,7 +1,6 @@
 """`ops.lora_linear`: a linear layer with low-rank branches."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -112,9 +111,6 @@ def _cached_plan(
 ) -> str:
     check_device_type(device, ValueError)
     branches = tuple(LinearBranch(*fields) for fields in described)
-    for branch in branches:
-        if not math.isfinite(branch.scale or 0):
-            raise ValueError(f"lora.scale must be finite, got {branch.scale}")
     spec = LinearSpec(*sizes, branches, adapters, has_bias)
     return plan_linear(spec, describe(device, options.arch), options).to_json()
 

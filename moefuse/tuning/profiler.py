@@ -12,17 +12,21 @@ import torch
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
+from torch.fx import Node
 
 from moefuse.codegen.launch import Kernel
-from moefuse.inspection import call_layouts, explain
+from moefuse.inspection import call_layouts, explain, linear_case
 from moefuse.ir import files
 from moefuse.ir.device import describe
-from moefuse.passes.fusion import Finding
+from moefuse.ir.linear import LinearPlan
+from moefuse.passes.findings import Finding
+from moefuse.passes.lora.planner import plan_linear
 from moefuse.passes.nodes import value_of
 from moefuse.passes.planner import make_plan, with_router
 from moefuse.runtime import table
-from moefuse.runtime.candidates import families
+from moefuse.runtime.candidates import AnyCase, families
 from moefuse.runtime.case import Case
+from moefuse.runtime.linear_tactics import LinearCase
 from moefuse.runtime.loader import interpreting
 from moefuse.runtime.operator import reload_tactics
 from moefuse.torch_internals import tree_leaves
@@ -36,7 +40,7 @@ from moefuse.tuning.trials import Trials, kernels_of, own_default
 class Job(NamedTuple):
     layer: str
     device: torch.device
-    case: Case
+    case: AnyCase
 
     @property
     def subject(self) -> tuple[Any, ...]:
@@ -55,10 +59,26 @@ def _gpu_for(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
 
 
+def _linear_cases(
+    call: Node, device: torch.device, tokens: Sequence[int] | None
+) -> list[LinearCase]:
+    traced = linear_case(call)
+    options = traced.plan.options
+    plan = plan_linear(traced.plan.spec, describe(device, options.arch), options)
+    counts = sorted(tokens or [max(1, traced.tokens)])
+    return [LinearCase(plan, traced.layouts, describe(device), count) for count in counts]
+
+
 def _jobs(finding: Finding, tokens: Sequence[int] | None) -> Iterator[Job]:
     traced, call = finding.plan, finding.node
     assert traced and call
     device = _gpu_for(tree_leaves(value_of(call))[0].device)
+    if isinstance(traced, LinearPlan):
+        cases = _linear_cases(call, device, tokens)
+        # A norm multiplies the weight by a factor, whatever the batch.
+        cases += [case for norm in finding.norms for case in _linear_cases(norm, device, None)]
+        yield from (Job(finding.source, device, case) for case in cases)
+        return
     layouts, traced_tokens = call_layouts(traced, call)
     # A model on the meta device was planned for a datasheet, and its runs will be for this card.
     planned_for, transposed = describe(device, traced.options.arch), layouts["up"].strides[2] != 1
@@ -68,7 +88,7 @@ def _jobs(finding: Finding, tokens: Sequence[int] | None) -> Iterator[Job]:
         yield Job(finding.source, device, Case(plan, layouts, describe(device), count))
 
 
-def _obstacle(case: Case) -> str:
+def _obstacle(case: AnyCase) -> str:
     try:
         files.check_replaceable(table.path_of(case), table.TABLE_FORMAT)
     except files.NewerFormat as newer:
@@ -76,14 +96,14 @@ def _obstacle(case: Case) -> str:
     return "" if families(case) else "the options leave no other tactic"
 
 
-def _first_kernels(case: Case) -> list[Kernel]:
+def _first_kernels(case: AnyCase) -> list[Kernel]:
     """Nearly all that a search will ask for, since a kernel depends on few fields of a tactic."""
     default = own_default(case)
     tactics = [each for family in families(case) for each in family.variations(default)]
     return kernels_of(case, [default, *tactics])
 
 
-def _tune_case(entry: Entry, case: Case, samples: Samples, compilers: Compilers) -> Entry:
+def _tune_case(entry: Entry, case: AnyCase, samples: Samples, compilers: Compilers) -> Entry:
     trials = Trials(case, samples.calls(case.tokens), compilers)
     tactic, default_us, best_us = search(own_default(case), families(case), trials.race)
     table.store(case, tactic, dict(tokens=case.tokens, default_us=default_us, best_us=best_us))
@@ -97,7 +117,8 @@ def _tune_case(entry: Entry, case: Case, samples: Samples, compilers: Compilers)
 def _entry(job: Job) -> Entry:
     case = job.case
     path, note = table.path_of(case), _obstacle(case)
-    return Entry(job.layer, case.tokens, case.regime.schedule, path, note=note)
+    schedule = case.default.base if isinstance(case, LinearCase) else case.regime.schedule
+    return Entry(job.layer, case.tokens, schedule, path, note=note)
 
 
 def _tune_layer(jobs: list[Job], compilers: Compilers, progress: Progress) -> Iterator[Entry]:
@@ -118,7 +139,10 @@ def tune_layers(layers: Iterable[Finding], tokens: Sequence[int] | None) -> Tuni
     for job in (job for finding in layers for job in _jobs(finding, tokens)):
         unique.setdefault(table.path_of(job.case), job)
     if not unique:
-        raise ValueError("no layer of experts was fused, so nothing can be tuned: explain says why")
+        raise ValueError(
+            "no layer of experts was fused, and no LoRA branch, so nothing can be tuned: "
+            "explain says why"
+        )
     table.folder().mkdir(parents=True, exist_ok=True)  # fail before the work, if at all
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     entries: list[Entry] = []

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from moefuse.ir.tactic import Tactic
 from moefuse.report import table_text
+from moefuse.runtime.candidates import AnyTactic
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Entry:
     tokens: int
     schedule: str
     path: Path
-    tactic: Tactic | None = None  # None if the default stays
+    tactic: AnyTactic | None = None  # None if the default stays
     default_us: float | None = None
     best_us: float | None = None
     timed: int = 0

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moefuse.ir.branch import MAX_RANK
 from moefuse.ir.layout import Layout, Layouts, is_read_in_place
+from moefuse.ir.linear import LinearPlan, LinearSpec
 from moefuse.ir.plan import Plan
 
 MAX_CALLS = 16
@@ -14,7 +15,7 @@ ROTATED_BYTES = 2**30  # this many bytes of weights take turns, so that L2 holds
 
 
 class Samples:
-    def __init__(self, plan: Plan, layouts: Layouts, device: torch.device) -> None:
+    def __init__(self, plan: Plan | LinearPlan, layouts: Layouts, device: torch.device) -> None:
         self.plan, self.layouts, self.device = plan, layouts, device
         self._generator = torch.Generator(device).manual_seed(0)
         shapes = {n: each for n, each in plan.operand_shapes(1).items() if is_read_in_place(n)}
@@ -38,10 +39,10 @@ class Samples:
 
     def _input(self, name: str, shape: tuple[int, ...], per_token: bool) -> Tensor:
         dtype, spec = self.layouts[name].dtype, self.plan.spec
-        if name == "ids":
+        if name == "ids" and not isinstance(spec, LinearSpec):
             scores = self._normal((shape[0], max(spec.experts, spec.top_k)), torch.float32, 0, 1)
             return (scores.topk(spec.top_k).indices % spec.experts).to(dtype)
-        if name == "adapter_ids":  # as requests of up to 256 tokens
+        if name.endswith("ids"):  # as requests of up to 256 tokens
             return (
                 torch.arange(shape[0], device=self.device)
                 // (1 if shape[0] <= 256 else 256)

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from moefuse.ir.tactic import Tactic
-from moefuse.runtime.candidates import Family
+from moefuse.runtime.candidates import AnyTactic, Family
 
 # Times the tactics side by side, in microseconds. It leaves out those that cannot be used.
-Race = Callable[[Sequence[Tactic]], dict[Tactic, float]]
+Race = Callable[[Sequence[AnyTactic]], dict[AnyTactic, float]]
 
 WORTH_SEARCHING = 1.25  # a family that starts further behind the best than this is dropped
 STEP_GAIN = 0.005  # a smaller gain is taken for noise
@@ -15,12 +14,12 @@ CLEAR_WIN = 0.02
 
 
 class Outcome(NamedTuple):
-    tactic: Tactic | None  # None if the default stays
+    tactic: AnyTactic | None  # None if the default stays
     default_us: float
     best_us: float
 
 
-def _descend(family: Family, tactic: Tactic, race: Race) -> Tactic:
+def _descend(family: Family, tactic: AnyTactic, race: Race) -> AnyTactic:
     for field in family.choices:
         times = race([tactic, *family.varied(tactic, field)])
         best = min(times, key=times.__getitem__)
@@ -29,7 +28,7 @@ def _descend(family: Family, tactic: Tactic, race: Race) -> Tactic:
     return tactic
 
 
-def search(default: Tactic, families: Sequence[Family], race: Race) -> Outcome:
+def search(default: AnyTactic, families: Sequence[Family], race: Race) -> Outcome:
     starts = [family.start(default) for family in families]
     times = race([default, *starts])
     limit = WORTH_SEARCHING * min(times.values())

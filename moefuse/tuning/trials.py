@@ -3,14 +3,19 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moefuse.codegen.launch import Kernel
 from moefuse.ir.tactic import Tactic
+from moefuse.runtime.candidates import AnyCase, AnyTactic
 from moefuse.runtime.case import Case
 from moefuse.runtime.executor import Launcher, choose_kernels
+from moefuse.runtime.launcher import CallLauncher
+from moefuse.runtime.linear import LinearLauncher, linear_kernels
+from moefuse.runtime.linear_tactics import LinearCase
 from moefuse.timing import Captured, capture, race
 from moefuse.tuning.compiling import Compilers
 
@@ -18,19 +23,31 @@ ROUNDS = 5
 ROUNDINGS = 2  # by how many each row of a candidate's result may differ from the default's
 
 
-def own_default(case: Case) -> Tactic:
-    return replace(case.default, shared=None)
+def own_default(case: AnyCase) -> AnyTactic:
+    return case.default if isinstance(case, LinearCase) else replace(case.default, shared=None)
 
 
-def _whole(case: Case, tactic: Tactic) -> Tactic:
+def _whole(case: Case, tactic: Any) -> Tactic:
     return case.default if tactic == own_default(case) else case.complete(tactic)
 
 
-def kernels_of(case: Case, tactics: Sequence[Tactic]) -> list[Kernel]:
-    return [kernel for each in tactics for kernel in choose_kernels(*case, _whole(case, each))]
+def _kernels(case: AnyCase, tactic: Any) -> list[Kernel]:
+    if isinstance(case, LinearCase):
+        return linear_kernels(case, tactic)
+    return choose_kernels(*case, _whole(case, tactic))
 
 
-def agrees(case: Case, actual: Tensor, expected: Tensor) -> bool:
+def _launcher(case: AnyCase, tensors: dict[str, Tensor], tactic: Any) -> CallLauncher:
+    if isinstance(case, LinearCase):
+        return LinearLauncher(case.plan, tensors, tactic)
+    return Launcher(case.plan, tensors, _whole(case, tactic))
+
+
+def kernels_of(case: AnyCase, tactics: Sequence[AnyTactic]) -> list[Kernel]:
+    return [kernel for each in tactics for kernel in _kernels(case, each)]
+
+
+def agrees(case: AnyCase, actual: Tensor, expected: Tensor) -> bool:
     """An activation may give NaN on random inputs, but then both must."""
     finite = expected.isfinite()
     if not torch.equal(actual.isfinite(), finite):
@@ -49,9 +66,9 @@ class Stopwatch:
 
     def __init__(self, calls: Sequence[dict[str, Tensor]]) -> None:
         self._calls, self._pool = calls, torch.cuda.graph_pool_handle()
-        self._graphs: dict[Tactic, Captured] = {}
+        self._graphs: dict[AnyTactic, Captured] = {}
 
-    def __call__(self, launchers: Mapping[Tactic, Launcher]) -> dict[Tactic, float]:
+    def __call__(self, launchers: Mapping[AnyTactic, CallLauncher]) -> dict[AnyTactic, float]:
         for tactic in launchers.keys() - self._graphs.keys():
             runs = [functools.partial(launchers[tactic], call) for call in self._calls]
             self._graphs[tactic] = capture(runs, self._pool)
@@ -59,14 +76,14 @@ class Stopwatch:
 
 
 class Trials:
-    def __init__(self, case: Case, calls: Sequence[dict[str, Tensor]], compilers: Compilers):
+    def __init__(self, case: AnyCase, calls: Sequence[dict[str, Tensor]], compilers: Compilers):
         self._case, self._calls, self._compilers = case, calls, compilers
-        self._default = Launcher(case.plan, calls[0], case.default)
+        self._default = _launcher(case, calls[0], own_default(case))
         self._expected, self._stopwatch = self._default(calls[0]), Stopwatch(calls)
         self.admitted = {own_default(case): self._default}
-        self.skipped: dict[Tactic, str] = {}  # with the reason
+        self.skipped: dict[AnyTactic, str] = {}  # with the reason
 
-    def _examine(self, tactic: Tactic) -> None:
+    def _examine(self, tactic: AnyTactic) -> None:
         case, (first, second, *_) = self._case, self._calls
         if not all(
             self._compilers.usable[kernel, case.gpu] for kernel in kernels_of(case, [tactic])
@@ -75,7 +92,7 @@ class Trials:
             return
         self._default(second)  # so that memory which the candidate fails to write is wrong
         try:
-            launcher = Launcher(case.plan, first, _whole(case, tactic))
+            launcher = _launcher(case, first, tactic)
             result = launcher(first)
         except RuntimeError:  # a fault on the GPU is raised again by the next call
             self.skipped[tactic] = "did not launch"
@@ -85,7 +102,7 @@ class Trials:
         else:
             self.skipped[tactic] = "gave another result"
 
-    def race(self, tactics: Sequence[Tactic]) -> dict[Tactic, float]:
+    def race(self, tactics: Sequence[AnyTactic]) -> dict[AnyTactic, float]:
         known = self.admitted.keys() | self.skipped.keys()
         new = [tactic for tactic in dict.fromkeys(tactics) if tactic not in known]
         self._compilers.compile(kernels_of(self._case, new), self._case.gpu)

@@ -11,10 +11,9 @@ import sympy
 import torch
 
 from moefuse.ir.device import Device
-from moefuse.ir.linear import Base, LinearPlan, LinearRegime, LinearSpec
+from moefuse.ir.linear import Base, LinearPlan, LinearRegime, LinearSpec, legal_bases
 from moefuse.ir.options import Options
 from moefuse.ir.sizes import T, as_function
-from moefuse.ir.strategy import Target
 from moefuse.passes.costs import LAUNCH_US
 from moefuse.passes.planner import crossovers
 
@@ -85,18 +84,6 @@ def speedup(plan: LinearPlan, token_counts: Sequence[int]) -> float:
         return float((unfused / fused).subs(T, tokens))
 
     return statistics.geometric_mean(map(at, token_counts))
-
-
-def legal_bases(spec: LinearSpec, options: Options) -> list[Base]:
-    if options.target == Target.CUDA:
-        raise ValueError(
-            "target='cuda' cannot go with LoRA on a linear layer: its kernels have no CUDA form. "
-            "Leave target out, or use target='triton'"
-        )
-    if options.batch_invariant:
-        return [Base.FUSED]
-    has_library = options.target is None and spec.dtype == spec.weight_dtype
-    return [base for base in Base if has_library or base is not Base.LIBRARY]
 
 
 @functools.cache

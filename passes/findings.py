@@ -1,0 +1,29 @@
+"""What became of a layer."""
+
+from dataclasses import dataclass, field
+
+from torch.fx import Node
+
+from moefuse.ir.linear import LinearPlan
+from moefuse.ir.plan import Plan
+from moefuse.ir.router import Router
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A layer that was fused, with its plan, or skipped, with the reason."""
+
+    kind: str
+    module: str
+    line: str
+    plan: Plan | LinearPlan | None = None
+    reason: str | None = None
+    router: Router | None = None
+    notes: tuple[str, ...] = ()  # why a router or a shared expert was not fused with the layer
+    node: Node | None = field(default=None, repr=False, compare=False)
+    router_node: Node | None = field(default=None, repr=False, compare=False)  # if it is apart
+    norms: tuple[Node, ...] = field(default=(), repr=False, compare=False)  # DoRA's operators
+
+    @property
+    def source(self) -> str:
+        return self.module or self.line
