@@ -97,3 +97,17 @@ def chosen(monkeypatch):
 def by_definition(monkeypatch):
     """On a CPU, operators run their PyTorch definitions, far quicker than the interpreter."""
     monkeypatch.setattr(operator, "interpreting", lambda: False)
+
+
+@pytest.fixture
+def ran(monkeypatch, by_definition):
+    """The LoRA branches of each fused layer that ran."""
+    calls, evaluate = [], operator._evaluate
+
+    def recording(executor, operands):
+        if hasattr(executor.program, "spec"):
+            calls.append(sorted(map(str, executor.program.spec.branches)))
+        return evaluate(executor, operands)
+
+    monkeypatch.setattr(operator, "_evaluate", recording)
+    return calls

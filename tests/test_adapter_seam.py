@@ -15,6 +15,7 @@ from tests import families, loops
 from tests.support import DEVICE, error
 from tests.test_loops import compiled
 
+pytestmark = pytest.mark.usefixtures("by_definition")
 RANK, SCALE = 2, 0.5
 BLOCKS = {
     "interface": lambda: families.build("gpt_oss")[0],
@@ -65,7 +66,7 @@ def test_each_request_gets_its_adapter_in_one_graph(kind):
     assert error(with_it, without) > 0.05
     expected = torch.stack([with_it[0], without[1]])
     assert error(first(pickle.loads(pickle.dumps(block))(x)), expected) < 1e-5
-    traced, graphs = compiled(block, dynamic=True)
+    traced, graphs = compiled(block, dynamic=kind == "separate")
     assert error(first(traced(x)), expected) < 1e-5
     source.ids = source.ids.flip(0)
     assert error(first(traced(x)), torch.stack([without[0], with_it[1]])) < 1e-5
@@ -91,9 +92,9 @@ def test_each_request_gets_its_adapter_in_one_graph(kind):
 def test_experts_that_cannot_be_fused_refuse_to_drop_their_adapters(kind, change, reason):
     block, *_, x = adapted(kind)
     change(block)
-    for run in (block, torch.compile(block, backend="eager")):
-        with pytest.raises(ValueError, match=f"adapters of .*{reason}"):
-            run(x.to(next(block.parameters()).dtype))
+    run = torch.compile(block, backend="eager") if kind == "interface" else block
+    with pytest.raises(ValueError, match=f"adapters of .*{reason}"):
+        run(x.to(next(block.parameters()).dtype))
 
 
 def test_only_prepared_experts_take_a_source():

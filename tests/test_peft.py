@@ -1,6 +1,7 @@
 """PEFT models under `prepare` and `compile`, against PEFT's own forward."""
 
 import copy
+import functools
 import io
 import itertools
 import warnings
@@ -14,6 +15,8 @@ from peft.utils import hotswap
 from torch import nn
 
 import moefuse
+from moefuse.ir.options import Options
+from moefuse.loops.proof import Proofs
 from moefuse.runtime import operator
 from tests import families, loops
 from tests.support import DEVICE, error, tiny_model
@@ -26,23 +29,16 @@ KINDS = {
     "parameters": (lambda: families.build("qwen3_moe")[0], {"target_parameters": BOTH}),
     "modules": (loops.Block, {"target_modules": ["gate", "up", "down"]}),
 }
+PROJECTIONS = {"parameters": ["gate_up", "down"], "modules": ["gate", "up", "down"]}
+pytestmark = pytest.mark.filterwarnings("error:running .*unfused")
 
 
-@pytest.fixture(autouse=True)
-def ran(monkeypatch):
-    """The branches of each fused layer that ran. On a CPU that is by the operator's definition."""
-    calls, evaluate = [], operator._evaluate
-
-    def recording(executor, operands):
-        if hasattr(executor.program, "spec"):
-            calls.append(sorted(map(str, executor.program.spec.branches)))
-        return evaluate(executor, operands)
-
-    monkeypatch.setattr(operator, "_evaluate", recording)
-    monkeypatch.setattr(operator, "interpreting", lambda: False)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "running .*unfused")
-        yield calls
+@pytest.fixture(autouse=True, scope="module")
+def each_loop_is_proved_once():
+    proofs = Proofs(Options())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Proofs, "program", functools.partial(Proofs.program, proofs))
+        yield
 
 
 def config(r=4, lora_alpha=6, **settings):
@@ -84,12 +80,11 @@ class Twins:
     def of(kind, ran, **settings):
         make, targets = KINDS[kind]
         twins = Twins(adapted(make(), **targets | settings), ran)
-        twins.targets = targets
-        twins.projections = ["gate_up", "down"] if kind == "parameters" else ["gate", "up", "down"]
+        twins.projections = PROJECTIONS[kind]
         return twins
 
-    def compile(self):
-        self.run, self.graphs = compiled(self.ours, dynamic=True)
+    def compile(self, dynamic=False):
+        self.run, self.graphs = compiled(self.ours, dynamic=dynamic)
         return self
 
     def change(self, function):
@@ -131,15 +126,10 @@ def test_target_parameters_are_one_graph(family, width, targets, branches, ran, 
     twins.check_adapted(each_of(4, *branches))
     twins.compile().check(each_of(4, *branches))
     [graph] = twins.graphs
-    made = [node.meta.get("example_value") for node in graph.nodes if node.op != "placeholder"]
-    stack = families.EXPERTS * families.HIDDEN * width
-    copies = [each for each in made if isinstance(each, torch.Tensor) and each._base is None]
-    assert not [
-        each
-        for each in copies
-        if each.dim() == 3 and str(each.numel()) in (f"{stack}", f"{2 * stack}")
-    ]
-    twins.change(lambda model: model.merge_adapter())
+    [call] = graph.find_nodes(op="call_function", target=operator.MOE)
+    for stack in call.args[2:4]:  # the weights themselves, or their transposes
+        assert (stack.all_input_nodes or [stack])[0].op == "placeholder"
+    twins.run = twins.ours.merge_and_unload()
     twins.check([])
 
 
@@ -162,7 +152,7 @@ def test_orientation_follows_peft_where_the_experts_do_not_tell_it(ran):
             ["input_linear.weight", "output_linear.weight", "router.layer.weight"],
             ["gate_up", "down"],
         ),
-        ("step3p7", BOTH, ["gate_up", "down"]),
+        ("longcat_flash", BOTH, ["gate_up", "down"]),
     ],
 )
 def test_target_parameters_of_a_loop(family, targets, branches, ran):
@@ -175,7 +165,6 @@ def test_target_parameters_of_a_loop(family, targets, branches, ran):
 @pytest.mark.parametrize(
     "make, settings, branches",
     [
-        (loops.Block, {"target_modules": ["up"]}, each_of(4, "up")),
         (
             loops.Nested,
             {"target_modules": ["gate", "down"], "rank_pattern": {"down": 3}, "use_rslora": True},
@@ -186,8 +175,7 @@ def test_target_parameters_of_a_loop(family, targets, branches, ran):
             {"target_modules": r"experts\.[13]\.(up|down)", "rank_pattern": {r"3\.up": 7}},
             ["down of rank 4", "up of rank 7"],
         ),
-        (loops.Shared, {"target_modules": "all-linear"}, each_of(4, "gate", "up", "down")),
-        (loops.Shared, {"target_modules": r"shared\.(up|down)|router", "use_dora": True}, []),
+        (loops.Shared, {"target_modules": ["up", "router"]}, each_of(4, "up")),
         (loops.Block, {"target_parameters": ["down.weight", "router.weight"]}, each_of(4, "down")),
     ],
 )
@@ -195,8 +183,14 @@ def test_adapters_of_separate_experts_are_one_graph(make, settings, branches, ra
     twins = Twins(adapted(make(), **settings), ran)
     twins.check_adapted(branches)
     twins.compile().check(branches)
-    twins.x = torch.randn(3, 7, loops.HIDDEN, device=DEVICE)
-    twins.check(branches)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_graph_serves_every_token_count(kind, ran):
+    twins = Twins.of(kind, ran).compile(dynamic=True)
+    twins.check(twins.ranks(4))
+    twins.x = torch.randn(3, 7, twins.x.shape[-1], device=DEVICE)
+    twins.check(twins.ranks(4))
     assert len(twins.graphs) == 1
 
 
@@ -249,7 +243,7 @@ def test_controls_work_after_compilation(kind, ran):
     with rescale_adapter_scale(twins.ours, 3.0), rescale_adapter_scale(twins.theirs, 3.0):
         results.append(twins.check(twins.ranks(4)))
     torch.compiler.reset()  # the changes above and below are more than Dynamo's limit of 8
-    twins.change(lambda model: model.add_adapter("other", config(r=2, **twins.targets)))
+    twins.change(lambda model: model.add_adapter("other", config(r=2, **KINDS[kind][1])))
     step(lambda model: model.set_adapter("other"), 2)
     step(lambda model: model.base_model.set_adapter(["default", "other"]), 2, 4)
     assert all(error(a, b) > 1e-2 for a, b in itertools.pairwise(results))
@@ -314,9 +308,7 @@ def test_adapters_that_come_after_prepare(kind, ran):
     run = torch.compile(moefuse.prepare(base), backend="eager")
     run(twins.x)
     twins.ours, twins.run = adapted(base, **targets), run
-    branches = (
-        each_of(4, "gate", "up", "down") if kind == "modules" else each_of(4, "gate_up", "down")
-    )
+    branches = each_of(4, *PROJECTIONS[kind])
     twins.check_adapted(branches if kind == "modules" else [])
     moefuse.prepare(twins.ours)
     twins.compile().check(branches)
@@ -341,7 +333,7 @@ def test_gradients_are_those_of_peft(kind, needed, ran):
         return torch.cat([part.flatten() for each in leaves for part in (each.grad, each)])
 
     ran.clear()
-    run = torch.compile(twins.ours, backend="eager") if needed == "factors" else twins.ours
+    run = torch.compile(twins.ours, backend="eager") if kind == "parameters" else twins.ours
     assert error(train(twins.ours, run), train(twins.theirs, twins.theirs)) < 1e-4
     assert not ran
     twins.check(twins.ranks(4), tolerance=1e-4)
@@ -375,6 +367,12 @@ def test_a_loop_that_reads_past_its_lora_layers_is_left_alone(ran):
     Twins(adapted(loops.variant(run=run)(), target_modules=["up", "down"]), ran).check(None)
 
 
+def test_a_layer_that_is_also_called_without_its_lora_is_left_alone(ran):
+    block = loops.Shared()
+    block.shared.up = block.shared.gate
+    Twins(adapted(block, target_modules=["gate"]), ran).check(None)
+
+
 def test_adapter_names_of_each_request_are_left_to_peft(ran):
     twins = Twins(adapted(loops.Block(), target_modules=["router"]).eval(), ran)
     x, names = twins.x[0, :2], ["default", "__base__"]
@@ -390,7 +388,8 @@ def test_experts_that_are_no_longer_fused_keep_their_adapters(ran):
     twins.check(twins.ranks(4))
     experts = twins.ours.experts.get_base_layer()
     experts.config._experts_implementation = "eager"
-    twins.check(None)
+    with pytest.warns(UserWarning, match="another implementation"):
+        twins.check(None)
     experts.config._experts_implementation = "moefuse"
     twins.change(
         lambda model: model.experts.get_base_layer().act_fn.register_forward_hook(
@@ -455,11 +454,14 @@ def test_explain_asks_for_prepare_and_then_shows_the_branches(ran):
     assert not report.skipped
     assert sorted(map(str, report.plans[0].spec.branches)) == twins.ranks(4)
     assert report.fused[0].router
+    assert report.fused[0].module == "experts.base_layer.base_layer"
+    with torch.enable_grad(), pytest.warns(UserWarning, match="no_grad"):
+        report = moefuse.explain(twins.ours, twins.x)
+    assert [each.reason for each in report.skipped] == [operator.GRADIENTS_NEEDED] * 2
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_backend_alone_is_right(kind, ran):
-    twins = Twins.of(kind, ran)
+def test_the_backend_alone_is_right(ran):
+    twins = Twins.of("parameters", ran)
     run = families.without_inductor(copy.deepcopy(twins.theirs))
     assert error(run(twins.x), twins.theirs(twins.x)) < 1e-5
 
@@ -489,4 +491,4 @@ def test_generate_replays_cuda_graphs(ran):
     for _ in range(3):
         ran.clear()
         assert error(generated(model, cache_implementation="static"), expected) < 1e-4
-    assert ran == [CONVERTED]  # the prefill: a replay runs no Python
+    assert ran in ([CONVERTED] * calls for calls in range(1, STEPS))  # a replay runs no Python

@@ -11,6 +11,7 @@ import torch
 from torch.nn import Module
 
 from moefuse.inspection import explain
+from moefuse.integrations.peft_layers import wraps_stack
 from moefuse.loops.discovery import has_loop, required_parameters
 from moefuse.loops.replica import replicate
 from moefuse.torch_internals import is_compiled_in_place
@@ -21,7 +22,7 @@ def _stacks_in(block: Module) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     for child in block.children():
         stacks = [each for each in child.parameters(recurse=False) if each.dim() == 3]
-        if hasattr(child, "is_transposed") or (stacks and has_loop(child)):
+        if hasattr(child, "is_transposed") or (stacks and has_loop(child)) or wraps_stack(child):
             return []
         found += stacks if len(stacks) > 1 else []
     return found

@@ -25,11 +25,10 @@ from moefuse.ops.planning import (
     CannotFuse,
     Settings,
     plan_call,
-    warn_of_gradients_as_traced,
     warn_unfused,
 )
 from moefuse.ops.tape import Recording, record
-from moefuse.runtime.operator import needs_gradients
+from moefuse.runtime.operator import needs_gradients, warn_of_gradients
 from moefuse.torch_internals import runs_only_forward
 
 # What a user's code raises on meeting a stand-in, where it expects a tensor.
@@ -143,6 +142,11 @@ def _as_call(
     )
 
 
+@torch.compiler.assume_constant_result
+def _warn_of_gradients() -> None:
+    warn_of_gradients()
+
+
 def fused_experts(
     module: Module,
     hidden_states: Tensor,
@@ -159,7 +163,7 @@ def fused_experts(
         assert isinstance(settings.activation, Recording)
         if not needs_gradients(*given, *settings.activation.scalars):
             return run_experts(given, settings)
-        warn_of_gradients_as_traced()
+        _warn_of_gradients()
     except CannotFuse as refusal:
         if adapters is not None:
             raise unfused_error(module, refusal.args[0])  # noqa: B904

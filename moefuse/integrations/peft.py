@@ -1,5 +1,6 @@
 """A forward for PEFT's `ParamWrapper` that Dynamo can trace, and that builds no merged stack."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
@@ -18,44 +19,64 @@ from moefuse.integrations.peft_layers import (
     stacked_branch,
     unmerge_if_disabled,
     wraps_parameter,
+    wraps_stack,
 )
 from moefuse.ir.spec import COMPUTE_DTYPES
-from moefuse.ops.planning import CannotFuse, warn_of_gradients_as_traced, warn_unfused
+from moefuse.ops.planning import CannotFuse, warn_unfused
 from moefuse.passes.fusion import Finding
-from moefuse.runtime.operator import needs_gradients
+from moefuse.runtime.operator import GRADIENTS_NEEDED, needs_gradients, warn_of_gradients
 from moefuse.torch_internals import call_before_each_run
 
+_NAME = "PEFT's LoRA"
 _NOT_PREPARED = "call moefuse.prepare(model) after adding the adapters"
 _REBUILDS = "PEFT builds a merged copy of `{}` on every call, which breaks the graph: {}"
 
 
-class WrapperForward:
-    """A subclass has a quicker way, and gives None for a call that must go PEFT's own."""
+class WrapperForward(ABC):
+    """Takes the place of the layer's forward, which still runs for a call that cannot be fused."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
+        self.reason: str | None = None  # why PEFT's forward ran, since the last refresh
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer = self.layer
-        if "adapter_names" not in kwargs:
+        if "adapter_names" in kwargs:  # which PEFT refuses, in its own words
+            return type(layer).forward(layer, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or self.is_stale():
             call_before_each_run(self, "refresh", None)
-            if not (names := applied_adapters(layer)):
-                return layer.base_layer(*args, **kwargs)
-            if (result := self.adapted(names, args, kwargs)) is not None:
-                return result
-        return _as_peft_does(layer, args, kwargs)
+        if not (names := applied_adapters(layer)):
+            return layer.base_layer(*args, **kwargs)
+        try:
+            return self.adapted(names, args, kwargs)
+        except CannotFuse as refusal:
+            if "moefuse_lent" in kwargs:  # the wrapper that lent them falls back
+                raise
+            reason = refusal.args[0]
+        return _as_peft_does(self, reason, args, kwargs)
+
+    def is_stale(self) -> bool:
+        return self.reason is not None or self.layer.merged
 
     def refresh(self, _: None) -> None:
         """The changes that a call makes, which Dynamo is not to trace."""
+        self.reason = None
         unmerge_if_disabled(self.layer)
 
+    @abstractmethod
     def adapted(self, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
+        """The base's result with these adapters."""
 
 
-@torch.compiler.disable(reason="PEFT makes a new class for the base layer on every call")
-def _as_peft_does(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return type(layer).forward(layer, *args, **kwargs)
+@torch.compiler.disable(reason="this call needs PEFT's own forward: moefuse.explain says why")
+def _as_peft_does(forward: WrapperForward, reason: str, args: Any, kwargs: Any) -> Any:
+    """That makes a new class for the base on every call, so Dynamo would recompile without end."""
+    forward.reason = reason
+    if reason == GRADIENTS_NEEDED:
+        warn_of_gradients()
+    else:
+        warn_unfused(_NAME, reason)
+    return type(forward.layer).forward(forward.layer, *args, **kwargs)
 
 
 class ExpertsForward(WrapperForward):
@@ -66,43 +87,43 @@ class ExpertsForward(WrapperForward):
         self.role, self.experts, self.flipped = role, experts, flipped
         self.base = layer.get_base_layer()
         self.scales: dict[str, Tensor] = {}
-        self._made_from: tuple[dict[str, float], torch.device] | None = None
+        self._scales_of: tuple[dict[str, float], torch.device] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """A copy may be loaded onto another device, so it makes its scales anew."""
-        return object.__new__, (ExpertsForward,), vars(self) | {"scales": {}, "_made_from": None}
+        return vars(self) | {"scales": {}, "_scales_of": None}
+
+    def _scaling(self) -> tuple[dict[str, float], torch.device]:
+        return self.layer.scaling, getattr(self.base, self.layer.parameter_name).device
+
+    def is_stale(self) -> bool:
+        return super().is_stale() or self._scaling() != self._scales_of
 
     def refresh(self, _: None) -> None:
         super().refresh(None)
-        scaling, device = self.layer.scaling, getattr(self.base, self.layer.parameter_name).device
-        if (scaling, device) != self._made_from:
-            self.scales = {name: scale_tensor(each, device) for name, each in scaling.items()}
-            self._made_from = dict(scaling), device
+        scaling, device = self._scaling()
+        if (scaling, device) != self._scales_of:
+            self.scales = {name: scale_tensor(device, each) for name, each in scaling.items()}
+            self._scales_of = dict(scaling), device
 
     def adapted(self, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         layer, outer = self.layer, kwargs.get("moefuse_lent")
-        if outer is None and not self._may_lend([*args, *kwargs.values()]):
-            return None
+        if outer is None:
+            self._check_call([*args, *kwargs.values()])
         branches = [
             stacked_branch(layer, name, self.experts, self.flipped, self.scales[name])
             for name in names
         ]
         lora = {self.role: branches} if outer is None else {self.role: branches, **outer.lora}
-        try:
-            return layer.base_layer(*args, **{**kwargs, "moefuse_lent": Adapters(lora)})
-        except CannotFuse as refusal:
-            if outer is not None:
-                raise
-            warn_unfused("PEFT's LoRA", refusal.args[0])
-        return None
+        return layer.base_layer(*args, **{**kwargs, "moefuse_lent": Adapters(lora)})
 
-    def _may_lend(self, inputs: list[Any]) -> bool:
+    def _check_call(self, inputs: list[Any]) -> None:
         if torch.is_grad_enabled():
             tensors = [each for each in inputs if isinstance(each, Tensor)]
             if needs_gradients(*tensors, *self.layer.parameters()):
-                warn_of_gradients_as_traced()
-                return False
-        return takes_adapters(self.base)
+                raise CannotFuse(GRADIENTS_NEEDED)
+        if not takes_adapters(self.base):
+            raise CannotFuse("its experts have been switched to another implementation")
 
 
 class LinearForward(WrapperForward):
@@ -149,13 +170,11 @@ def _forward_for(layer: Layer) -> WrapperForward | str:
     if type(parameter) is not nn.Parameter or parameter.dtype not in COMPUTE_DTYPES:
         return "it needs a plain parameter in bfloat16, float16 or float32"
     for role, projection in projections_of(base).items():
-        if projection.paths == (layer.parameter_name,) and _passes_keywords_on(base):
-            if layer.num_experts in (1, projection.experts):
-                return ExpertsForward(
-                    layer, role, projection.experts, is_flipped(layer, projection)
-                )
+        fits = layer.num_experts in (1, projection.experts)
+        if projection.paths == (layer.parameter_name,) and fits and _passes_keywords_on(base):
+            return ExpertsForward(layer, role, projection.experts, is_flipped(layer, projection))
     if parameter.dim() != 2 or hasattr(base.forward, "projections"):
-        return f"its experts are not fused; if you have not, {_NOT_PREPARED}"
+        return f"{_NOT_PREPARED}; if you have, it cannot fuse these experts"
     return LinearForward(layer) if is_linear(base) else MatrixForward(layer)
 
 
@@ -172,7 +191,7 @@ def _wrappers(model: nn.Module) -> dict[str, Layer]:
 
 def _within_fused_loops(model: nn.Module) -> set[nn.Module]:
     """A program computes these itself, and calls none of them."""
-    blocks = (each for each in model.modules() if hasattr(each.forward, "projections"))
+    blocks = (each for each in model.modules() if hasattr(vars(each).get("forward"), "projections"))
     return {layer for block in blocks for layer in _wrappers(block).values()}
 
 
@@ -184,20 +203,21 @@ def prepare_wrappers(model: nn.Module) -> None:
         if isinstance(forward, WrapperForward):
             layer.forward = forward
         elif layer not in within:
-            warn_unfused("PEFT's LoRA", _REBUILDS.format(layer.parameter_name, forward))
-        if layer.num_experts > 1 and (isinstance(forward, ExpertsForward) or layer in within):
+            warn_unfused(_NAME, _REBUILDS.format(layer.parameter_name, forward))
+        if wraps_stack(layer) and (isinstance(forward, ExpertsForward) or layer in within):
             _store_by_columns(layer)
 
 
 def wrappers_left_alone(model: nn.Module) -> list[Finding]:
-    """Those that would run PEFT's own forward, each with the reason."""
+    """Those for which a call that has just been made ran PEFT's own forward, with the reasons."""
     found, within = [], _within_fused_loops(model)
     for path, layer in _wrappers(model).items():
-        forward = _forward_for(layer)
-        prepared = isinstance(layer.forward, WrapperForward) and not isinstance(forward, str)
-        if applied_adapters(layer) and not prepared and layer not in within:
-            reason = forward if isinstance(forward, str) else _NOT_PREPARED
-            found.append(
-                Finding("lora", path, "", reason=_REBUILDS.format(layer.parameter_name, reason))
-            )
+        if isinstance(layer.forward, WrapperForward):
+            reason = layer.forward.reason
+        else:
+            forward = _forward_for(layer)
+            advice = forward if isinstance(forward, str) else _NOT_PREPARED
+            reason = None if layer in within else _REBUILDS.format(layer.parameter_name, advice)
+        if reason and applied_adapters(layer):
+            found.append(Finding("lora", path, "", reason=reason))
     return found

@@ -1,8 +1,9 @@
 """Read PEFT's LoRA layers, without importing PEFT."""
 
+import functools
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,10 @@ def wraps_parameter(module: nn.Module) -> bool:
     return _is(module, "ParamWrapper")
 
 
+def wraps_stack(module: Any) -> bool:
+    return wraps_parameter(module) and module.num_experts > 1
+
+
 def is_linear(module: nn.Module) -> bool:
     return type(module).forward is nn.Linear.forward
 
@@ -31,17 +36,16 @@ def is_lora_layer(module: Any) -> bool:
     return wraps_parameter(module) or (_is(module, "Linear") and is_linear(module.base_layer))
 
 
-def base_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+def base_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """As `named_modules`, less those in which LoRA layers keep their adapters."""
-    yield path, module
-    children = child_table(module)
-    for name in ["base_layer"] if is_lora_layer(module) else children:
-        if children[name] is not None:
-            yield from base_modules(children[name], f"{path}.{name}".removeprefix("."))
+    passed_over: set[nn.Module] = set()
+    for path, part in module.named_modules(passed_over):
+        if is_lora_layer(part):
+            passed_over.update(set(part.children()) - {part.base_layer})
+        yield path, part
 
 
 def base_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    """A tied parameter comes once for each of its paths."""
     for path, part in base_modules(module):
         yield from part.named_parameters(path, recurse=False, remove_duplicate=False)
 
@@ -82,12 +86,15 @@ def unmerge_if_disabled(layer: Layer) -> None:
         layer.unmerge()
 
 
-def scale_tensor(scale: float | Tensor, device: torch.device) -> Tensor:
+@functools.cache  # for good, since a captured CUDA graph may still read one
+def _on_device(scales: tuple[float, ...], device: torch.device) -> Tensor:
+    with outside_any_call():
+        return torch.tensor(scales, dtype=torch.float32, device=device)
+
+
+def scale_tensor(device: torch.device, *scales: Any) -> Tensor:
     """A number would be a constant of the kernels, and each new one would compile them again."""
-    if isinstance(scale, Tensor):
-        return scale
-    with outside_any_call():  # CUDA graphs read a parameter in place
-        return nn.Parameter(torch.tensor([scale], dtype=torch.float32, device=device), False)
+    return scales[0] if isinstance(scales[0], Tensor) else _on_device(scales, device)
 
 
 def variant_of(layer: Layer, name: str) -> str | None:
@@ -102,7 +109,7 @@ def variant_of(layer: Layer, name: str) -> str | None:
 
 def is_flipped(layer: Layer, projection: Projection) -> bool:
     """Whether the layer takes the projection's inputs for its outputs. Shapes cannot tell."""
-    by_inputs = getattr(layer, "num_experts", 1) > 1 and not layer._did_swap_in_out_features
+    by_inputs = wraps_stack(layer) and not layer._did_swap_in_out_features
     return by_inputs != projection.transposed
 
 
@@ -131,16 +138,25 @@ def is_being_adapted(module: Any) -> bool:
     return any(type(step).__module__.startswith("peft.") for chain in chains for step in chain)
 
 
-def state_of(layer: Layer) -> tuple[list[tuple[dict[str, Any], str]], list[Any]]:
-    """What its forward reads besides its base: entries of tables, and containers of names."""
+class State(NamedTuple):
+    """What a layer's forward reads besides its base, by the cheapest way to notice a change."""
+
+    entries: list[tuple[dict[str, Any], str]]  # of tables, which may come to hold another object
+    growing: list[Any]  # containers whose lengths may change
+    settings: list[Any]  # containers whose contents may
+
+
+def state_of(layer: Layer) -> State:
     own: dict[str, Any] = layer.__dict__
     children = child_table(layer)
-    entries = [(own, name) for name in ("_active_adapter", "_disable_adapters", "merged_adapters")]
-    entries += [(own, "scaling"), *[(children, name) for name in ("base_layer", "lora_A")]]
+    names = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+    entries = [(children, "base_layer"), *[(own, name) for name in names]]
     for name in applied_adapters(layer):
         entries += [(child_table(children[factor]), name) for factor in ("lora_A", "lora_B")]
         entries.append((layer.scaling, name))
         if hasattr(dropout := layer.lora_dropout[name], "p"):
             entries += [(vars(dropout), "training"), (vars(dropout), "p")]
-    active = [] if isinstance(layer.active_adapter, str) else [layer.active_adapter]
-    return entries, [layer.merged_adapters, layer.r, *active]
+    settings = [] if isinstance(layer.active_adapter, str) else [layer.active_adapter]
+    if not layer.r.keys() >= set(layer.active_adapters):  # it may yet be given the others
+        settings.append(layer.r)
+    return State(entries, [own, layer.merged_adapters], settings)

@@ -73,8 +73,8 @@ def _scale(scales: list[Any], device: torch.device) -> Stack | Tensor:
     if any(isinstance(each, Tensor) for each in present):
         raise Refusal("only some of the experts' LoRA scales are tensors: make all or none so")
     if len(set(present)) == 1:
-        return scale_tensor(present[0], device)
-    return torch.tensor([each or 0.0 for each in scales], dtype=torch.float32, device=device)
+        return scale_tensor(device, present[0])
+    return scale_tensor(device, *[each or 0.0 for each in scales])
 
 
 def _apart(role: str, name: str, layers: Sequence[Layer | None], flipped: bool) -> Apart:
@@ -126,7 +126,7 @@ def factors_in(
         projection, first = projections[role], next(iter(layers.values()))
         experts, flipped = projection.experts, is_flipped(first, projection)
         if len(projection.paths) == 1:
-            scale = scale_tensor(first.scaling[name], device)
+            scale = scale_tensor(device, first.scaling[name])
             found.append(Whole(role, first, name, experts, flipped, scale))
         else:
             found.append(_apart(role, name, list(map(layers.get, range(experts))), flipped))

@@ -12,7 +12,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from moefuse.integrations.adapters import Adapters
 from moefuse.ir.branch import Adapted, Branch
 from moefuse.ir.spec import Operands
-from moefuse.ops.branches import check_branches, listed
+from moefuse.ops.branches import Branches, check_branches, listed
+from moefuse.ops.lowrank import LowRank
 from moefuse.ops.planning import CannotFuse
 from moefuse.passes.planner import make_plan
 from moefuse.runtime.executor import REMEMBERED_CALLS
@@ -38,6 +39,14 @@ def _plan(*description: Any) -> tuple[str, str]:
     return _cached_plan(*description)
 
 
+def _cut(branch: LowRank, experts: int) -> LowRank:
+    """A parameter may have room for identity experts too, which no projection reads."""
+    a, b, scale, ranks = branch
+    if a.shape[-3] <= experts:
+        return branch
+    return LowRank(a.narrow(-3, 0, experts), b.narrow(-3, 0, experts), scale, ranks)
+
+
 def fused_layer(
     operands: Sequence[Any], plan: str, pairing: str, adapters: Adapters | None
 ) -> Tensor:
@@ -45,7 +54,10 @@ def fused_layer(
     given = Operands(*operands)
     if adapters is None:
         return call_moe(given, plan)
-    branches = listed(adapters.lora, adapters.ids)
+    branches, experts = listed(adapters.lora, adapters.ids), given.up.shape[0]
+    branches = Branches(
+        tuple([(name, _cut(each, experts)) for name, each in branches.each]), branches.adapter_ids
+    )
     described = check_branches(branches, given.x, given.up, given.down, pairing, ("gate", "up"))
     plan, refusal = _plan(plan, guard_scalar(given.up.stride(2) != 1), *described)
     if refusal:

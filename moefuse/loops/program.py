@@ -46,12 +46,12 @@ class Adapting(NamedTuple):
 
 
 def projections_in(cut: Cut) -> dict[str, Projection]:
-    """Under the names that `ops.moe` gives them, those that read their parameters whole."""
+    """Under the names that `ops.moe` gives them, those that read each expert's whole matrix."""
     layer, found = cut.layer, {}
     joined = layer.pairing in (Pairing.HALVES, Pairing.INTERLEAVED)
     for name in ("gate", "up", "down"):
         operand = layer.operands.get(name)
-        if operand and (len(layer.ids), operand.rows) == (operand.shape[0], operand.all_rows):
+        if operand and operand.rows == operand.all_rows:
             experts, *sizes = operand.shape
             outputs, inputs = sizes[::-1] if operand.transposed else sizes
             role = "gate_up" if joined and name == "up" else name
@@ -139,6 +139,7 @@ class _Writer:
             self.tracer.create_proxy("placeholder", name, (), {})
             for name in ("module", "stacks", "arguments", "adapters")
         )
+        self.projections = projections_in(cut).values()
         self.stacked: list[tuple[str, ...]] = []
         self.proxies: dict[Value, Any] = {}
         self.total: Any = None
@@ -229,7 +230,7 @@ class _Writer:
         paths, shape, transposed, rows = operand
         stored = self.cut.trace.tensors[paths[0]].held.shape
         # The factors of a projection go to the operator. Biases are small enough to adapt here.
-        if any(paths == each.paths for each in projections_in(self.cut).values()):
+        if any(paths == each.paths for each in self.projections):
             read = self._attribute
         elif self.adapted.keys().isdisjoint(paths) or len(shape) == 2:
             read = self._tensor

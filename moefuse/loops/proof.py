@@ -7,7 +7,12 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.fx import Graph
 
-from moefuse.integrations.peft_layers import base_parameters, is_linear, layers_by_parameter
+from moefuse.integrations.peft_layers import (
+    base_modules,
+    base_parameters,
+    is_linear,
+    layers_by_parameter,
+)
 from moefuse.ir.options import Options
 from moefuse.loops.control import check_python, check_spans, checked_plumbing
 from moefuse.loops.cut import Cut, Search
@@ -18,7 +23,7 @@ from moefuse.loops.recorder import AlreadyFused
 from moefuse.loops.replica import fingerprint
 from moefuse.loops.trace import Call
 from moefuse.passes.nodes import Refusal
-from moefuse.torch_internals import outside_any_call
+from moefuse.torch_internals import child_table, outside_any_call
 
 Result = TypeVar("Result")
 
@@ -56,11 +61,13 @@ def _check_reach(cut: Cut) -> None:
 def _lora_layers(module: nn.Module) -> dict[str, Adapting]:
     """By the path of each parameter that they adapt."""
     parameters, found = dict(base_parameters(module)), {}
-    uses = Counter(map(id, parameters.values()))
+    children = [each for _, part in base_modules(module) for each in child_table(part).values()]
+    uses = Counter(map(id, [*parameters.values(), *children]))
     for path, layers in layers_by_parameter(module).items():
-        if path not in parameters or uses[id(parameters[path])] > 1:
+        owner = module.get_submodule(path.rpartition(".")[0])
+        if path not in parameters or max(uses[id(parameters[path])], uses[id(owner)]) > 1:
             raise Refusal(f"`{path}` has LoRA, so it must be a plain parameter that is not tied")
-        found[path] = Adapting(layers, is_linear(module.get_submodule(path.rpartition(".")[0])))
+        found[path] = Adapting(layers, is_linear(owner))
     return found
 
 

@@ -36,7 +36,8 @@ class Watch:
         # Whatever is added or removed changes the length of one of these.
         hooks = [table for part in self._parts[1:] for table in forward_hook_tables(part)]
         self._tables: list[Any] = [
-            *map(vars, parts + layers),
+            *map(vars, parts),
+            *[container for state in states for container in state.growing],
             *filter(None, [*map(child_table, parts), *hooks]),
         ]
         self._lengths = list(map(len, self._tables))
@@ -53,13 +54,13 @@ class Watch:
             )
             entries += [(vars(part), name) for name in names if name in vars(part)]
         entries += [(vars(part), "training") for part in parts if part.training]
-        entries += [entry for state, _ in states for entry in state]
+        entries += [entry for state in states for entry in state.entries]
         self._entries = _Entries(entries)
         self._objects = list(self._entries)
 
         settings = {id(value): value for part in parts for value in attributes(part).values()}
         self._settings = [inner for each in settings.values() for inner in settings_within(each)]
-        self._settings += [container for _, containers in states for container in containers]
+        self._settings += {id(each): each for state in states for each in state.settings}.values()
         self._copies = list(map(copy.copy, self._settings))
 
         # Tensors go by address, which `tensor.data = ...` changes too, and which keeps none alive.

@@ -19,7 +19,6 @@ from moefuse.ops.tape import Recording, Tape, record, replay
 from moefuse.passes.lifting import lift
 from moefuse.passes.planner import make_plan
 from moefuse.runtime.executor import REMEMBERED_CALLS
-from moefuse.runtime.operator import warn_of_gradients
 
 # Each layout's pairing, and which of a formula's inputs its gate and its up are.
 LAYOUTS = {
@@ -36,11 +35,6 @@ class CannotFuse(ValueError):
 @torch.compiler.assume_constant_result  # Dynamo cannot trace a warning, so it warns as it traces
 def warn_unfused(name: str, reason: str) -> None:
     warnings.warn(f"running {name} unfused: {reason}", stacklevel=1)
-
-
-@torch.compiler.assume_constant_result
-def warn_of_gradients_as_traced() -> None:
-    warn_of_gradients()
 
 
 class Settings(NamedTuple):
