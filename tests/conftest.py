@@ -7,6 +7,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
 from moefuse import torch_internals
+from moefuse.ir.spec import MoeSpec
 from moefuse.runtime import executor, launcher, loader, operator
 
 
@@ -105,8 +106,8 @@ def ran(monkeypatch, by_definition):
     calls, evaluate = [], operator._evaluate
 
     def recording(executor, operands):
-        if hasattr(executor.program, "spec"):
-            calls.append(sorted(map(str, executor.program.spec.branches)))
+        if isinstance(spec := getattr(executor.program, "spec", None), MoeSpec):
+            calls.append(sorted(map(str, spec.branches)))
         return evaluate(executor, operands)
 
     monkeypatch.setattr(operator, "_evaluate", recording)

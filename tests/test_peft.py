@@ -43,7 +43,7 @@ def each_loop_is_proved_once():
 
 def config(r=4, lora_alpha=6, **settings):
     """Neither factor starts at zero."""
-    settings = {"target_modules": [], **settings}
+    settings = {"target_modules": [], "inference_mode": True, **settings}
     return peft.LoraConfig(r=r, lora_alpha=lora_alpha, init_lora_weights=False, **settings)
 
 
@@ -339,6 +339,13 @@ def test_gradients_are_those_of_peft(kind, needed, ran):
     twins.check(twins.ranks(4), tolerance=1e-4)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_factors_in_training_on_a_cpu_keep_the_layout_of_their_optimizers_state(kind, ran):
+    twins = Twins.of(kind, ran, inference_mode=False)
+    twins.check_adapted(twins.ranks(4))
+    assert all(each.is_contiguous() for each in twins.ours.parameters()) == (DEVICE == "cpu")
+
+
 @pytest.mark.parametrize(
     "settings, name",
     [
@@ -443,7 +450,7 @@ def test_an_adapter_that_transformers_loads(ran, tmp_path):
 
 
 def test_explain_asks_for_prepare_and_then_shows_the_branches(ran):
-    twins = Twins.of("parameters", ran)
+    twins = Twins.of("parameters", ran, inference_mode=False)
     reasons = [
         each.reason
         for each in moefuse.explain(twins.theirs, twins.x).skipped

@@ -14,6 +14,7 @@ from moefuse.integrations.peft_layers import (
     applied_adapters,
     is_flipped,
     is_linear,
+    keeps_layout,
     parameter_path,
     scale_tensor,
     stacked_branch,
@@ -180,9 +181,10 @@ def _forward_for(layer: Layer) -> WrapperForward | str:
 
 def _store_by_columns(layer: Layer) -> None:
     """As PEFT stores b, the numbers of one expert lie as far apart as there are experts."""
-    for linear in layer.lora_B.values():
-        with torch.inference_mode(linear.weight.is_inference()):
-            linear.weight.data = linear.weight.data.mT.contiguous().mT
+    for b in (linear.weight for linear in layer.lora_B.values()):
+        if not keeps_layout(b):
+            with torch.inference_mode(b.is_inference()):
+                b.data = b.data.mT.contiguous().mT
 
 
 def _wrappers(model: nn.Module) -> dict[str, Layer]:

@@ -113,6 +113,11 @@ def is_flipped(layer: Layer, projection: Projection) -> bool:
     return by_inputs != projection.transposed
 
 
+def keeps_layout(b: Tensor) -> bool:
+    """A CPU gains nothing by columns, and its fused optimizers would misread an earlier state."""
+    return b.is_cpu and b.requires_grad
+
+
 def stacked_branch(layer: Layer, name: str, experts: int, flipped: bool, scale: Tensor) -> LowRank:
     """Views of the factors of a parameter that holds all the experts."""
     a, b = layer.lora_A[name].weight, layer.lora_B[name].weight

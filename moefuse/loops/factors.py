@@ -13,6 +13,7 @@ from moefuse.integrations.peft_layers import (
     Layer,
     applied_adapters,
     is_flipped,
+    keeps_layout,
     layers_by_parameter,
     scale_tensor,
     stacked_branch,
@@ -47,18 +48,18 @@ class Apart(NamedTuple):
 
     role: str
     a: Stack
-    b: Stack  # [experts, rank, outputs]
+    b: Stack
     scale: Stack | Tensor  # one for all the experts, or one for each
     flipped: bool
 
     def branch(self) -> LowRank:
         a: Tensor = self.a.held[0]
-        b, scale = self.b.held[0], self.scale
+        b, scale = self.b.held[0].mT if self.b.by_columns else self.b.held[0], self.scale
         scales = scale.held[0] if isinstance(scale, Stack) else scale
         shared: float | Tensor = scales
         if scales.shape[0] > 1:  # the operator takes none for each expert
             a, shared = a * scales[:, None, None], 1.0
-        return LowRank(b, a.mT, shared) if self.flipped else LowRank(a, b.mT, shared)
+        return LowRank(b.mT, a.mT, shared) if self.flipped else LowRank(a, b, shared)
 
     @property
     def stacks(self) -> list[Stack]:
@@ -84,7 +85,11 @@ def _apart(role: str, name: str, layers: Sequence[Layer | None], flipped: bool) 
     if len({each.dtype for each in present}) > 1:
         raise Refusal(f"the factors of the adapter {name!r} differ in dtype: cast them to one")
     scale = _scale([layer and layer.scaling[name] for layer in layers], present[0].device)
-    return Apart(role, stack_of(a), stack_of(b, by_columns=True), scale, flipped)
+    ranks_differ = (
+        len({len(each) for each in a if each is not None}) > 1
+    )  # only rows are filled out
+    by_columns = ranks_differ or not keeps_layout(present[-1])
+    return Apart(role, stack_of(a), stack_of(b, by_columns), scale, flipped)
 
 
 def _check(path: str, layer: Layer, name: str, device: torch.device, seen: set[int]) -> None:

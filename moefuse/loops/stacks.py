@@ -32,6 +32,7 @@ class Stack:
         # As a parameter it has a static shape, and CUDA graphs read it in place.
         tensor = nn.Parameter(largest.new_zeros(len(parameters), *largest.shape), False)
         self.held = held = [tensor]
+        self.by_columns = by_columns
         self._watchers, step = [], largest.nbytes
         for index, parameter in () if tensor.is_meta else present.items():
             # A storage of its own, over the stack's memory: checkpoint writers refuse tensors that
