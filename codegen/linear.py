@@ -156,7 +156,7 @@ class LinearLayer:
             return call(body, layer=layer, **arguments, program=own, dependent_launch=dependent)
 
         for name, branch in spec.named_branches.items():
-            lanes = self._lanes(shrunk_width(branch.rank), cut.columns, branch.a_dtype)
+            lanes = shrink_lanes(spec, branch, cut)
             shrinking = call(
                 "Contraction",
                 a=self._factor(entry, name, "a"),
@@ -178,11 +178,6 @@ class LinearLayer:
             grid += f" + {self._grid(cut)}"
         result = "partial" if is_split else "lora0_shrunk"
         return self._finish(entry, "\n".join(lines), cut, grid, result, dependent)
-
-    def _lanes(self, wanted: int, most: int, dtype: torch.dtype) -> int:
-        """A factor of another dtype takes more shared memory for each lane than the weight."""
-        room = most if dtype == self.spec.weight_dtype else most // 2
-        return min(wanted, MAX_LANES, max(MIN_LANES, room))
 
     def _grid(self, cut: Cut) -> str:
         return f"{_blocks(cut.rows)} * {math.ceil(self.spec.outputs / cut.columns) * cut.splits}"
@@ -261,3 +256,9 @@ def _blocks(size: int) -> str:
 def shrunk_width(rank: int) -> int:
     """Any number of lanes up to `MAX_LANES` that suits the rank divides it."""
     return min(max(MIN_LANES, power_of_two(rank)), MAX_LANES * math.ceil(rank / MAX_LANES))
+
+
+def shrink_lanes(spec: LinearSpec, branch: LinearBranch, cut: Cut) -> int:
+    """A factor of another dtype takes more shared memory for each lane than the weight would."""
+    room = cut.columns if branch.a_dtype == spec.weight_dtype else cut.columns // 2
+    return min(shrunk_width(branch.rank), MAX_LANES, max(MIN_LANES, room))

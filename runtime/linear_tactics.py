@@ -1,11 +1,13 @@
 """The default tiles of a linear layer with low-rank branches, and those that the profiler tries."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from moefuse.codegen.linear import MAX_LANES, MIN_LANES
+import torch
+
+from moefuse.codegen.linear import MAX_LANES, MIN_LANES, shrink_lanes
 from moefuse.ir.device import Device
 from moefuse.ir.invariance import tensor_cores_agree
 from moefuse.ir.layout import Layout, Layouts
@@ -17,33 +19,45 @@ from moefuse.runtime.tactics import power_of_two_within
 
 INVARIANT_TOKENS = 256  # tiles that must serve every token count are those for this many
 MOST_SPLIT_TOKENS = 256  # the profiler tries a split base up to here
+MOST_SPLITS = 8
 LOAD_COST = 74  # a processor does so many products in the time that it loads one operand
 
-# Rows, columns, depth, warps and stages. The last is for Hopper, which has the registers for it.
+
+class Fused(NamedTuple):
+    """A tile of the base, and shrinks that leave it room on a processor."""
+
+    expand: Cut
+    gathering: Cut  # with adapter ids
+    plain: Cut
+
+
+# A cut starts with its rows, columns, depth, warps and stages.
+FEW = Cut(16, 64, 256, 4, 4)
 FUSED = [
-    Cut(32, 64, 128, 4, 6, thin=True, tma=True, lanes=128),
-    Cut(64, 64, 128, 4, 5, thin=True, tma=True),
-    Cut(64, 128, 64, 8, 6, thin=True, tma=True),
-    Cut(128, 128, 64, 8, 5, thin=True, tma=True),
-    Cut(128, 256, 64, 8, 4, thin=True, tma=True),
+    Fused(Cut(32, 64, 128, 4, 6, thin=True, tma=True, lanes=128), FEW, FEW),
+    Fused(Cut(64, 64, 128, 4, 5, thin=True, tma=True), FEW, FEW),
+    Fused(Cut(64, 128, 64, 8, 6, thin=True, tma=True), FEW, FEW),
+    Fused(Cut(128, 128, 64, 8, 5, thin=True, tma=True), Cut(32, 64, 128, 4, 4, window=256), FEW),
+    # Only Hopper's instructions leave registers for this one.
+    Fused(
+        Cut(128, 256, 64, 8, 4, thin=True, tma=True),
+        Cut(32, 64, 256, 4, 3, window=256),
+        Cut(64, 64, 128, 4, 3, splits=4),
+    ),
 ]
-FUSED_FLOAT32 = [Cut(32, 32, 64, 4, 3, lanes=32), Cut(64, 64, 32, 4, 3, lanes=32)]
-SPLIT = [
-    Cut(64, 64, 128, 4, 4, thin=True),
-    Cut(64, 64, 64, 4, 6, thin=True),
-    Cut(64, 128, 64, 4, 4, thin=True),
+FLOAT32_SHRINK = Cut(32, 32, 64, 4, 3, splits=4)
+FUSED_FLOAT32 = [
+    Fused(Cut(32, 32, 64, 4, 3), FLOAT32_SHRINK, FLOAT32_SHRINK),
+    Fused(Cut(64, 64, 32, 4, 3), FLOAT32_SHRINK, FLOAT32_SHRINK),
 ]
-SHRINKS = [
-    Cut(16, 64, 256, 4, 4, window=128),
-    Cut(32, 64, 128, 4, 4, window=256),
-    Cut(32, 64, 256, 4, 3, window=512),
-    Cut(64, 64, 128, 4, 3, window=512),
-]
-EXPANDS = [
-    Cut(16, 32, 32, 2, 1, lanes=16),
-    Cut(32, 64, 32, 4, 1, thin=True, lanes=128),
-    Cut(64, 128, 32, 4, 3),
-]
+SPLIT = [Cut(64, 64, 128, 4, 4, thin=True), Cut(64, 64, 64, 4, 6, thin=True)]
+# After a split base or the library's, by the most tokens that each is for.
+EXPANDS = {
+    1: Cut(16, 32, 32, 2, 1, lanes=16),
+    16: Cut(16, 32, 32, 4, 1, lanes=128),
+    256: Cut(32, 64, 32, 4, 1, thin=True, lanes=128),
+    math.inf: Cut(64, 128, 32, 4, 3),
+}
 
 
 class LinearCase(NamedTuple):
@@ -94,92 +108,90 @@ def _suits_tma(case: LinearCase) -> bool:
 def _fit(cut: Cut, case: LinearCase, column_bytes: int) -> Cut:
     """Cut it down to the call and to the GPU. `column_bytes` are loaded for each input."""
     spec = case.plan.spec
+    if spec.weight_dtype is torch.float32:  # exact products keep all their operands in registers
+        columns, depth, lanes = min(cut.columns, 64), min(cut.depth, 64), min(cut.lanes, 32)
+        cut = replace(cut, columns=columns, depth=depth, lanes=lanes, thin=False)
+    depth = min(cut.depth, max(MIN_LANES, power_of_two(spec.inputs)))
     cut = replace(
         cut,
         rows=min(cut.rows, max(MIN_LANES, power_of_two(case.tokens))),
-        depth=min(cut.depth, max(MIN_LANES, power_of_two(spec.inputs))),
+        depth=depth,
+        splits=power_of_two_within(spec.inputs / (2 * depth), cut.splits),
         tma=cut.tma and _suits_tma(case),
     )
-    if spec.weight_dtype.itemsize == 4:  # exact products keep a whole step in registers
-        cut = replace(cut, depth=min(cut.depth, 64), thin=False)
     per_input = cut.rows * spec.dtype.itemsize + column_bytes
     while cut.stages * cut.depth * per_input > case.gpu.shared_bytes - 2048:
-        cut = (
-            replace(cut, stages=cut.stages - 1)
-            if cut.stages > 3
-            else replace(cut, depth=cut.depth // 2)
-        )
+        if cut.stages > 3:
+            cut = replace(cut, stages=cut.stages - 1)
+        else:
+            cut = replace(cut, depth=cut.depth // 2)
     return cut
 
 
 def _factor_bytes(case: LinearCase, cut: Cut) -> int:
-    """Of the shrink's widest operand. One that is split takes room for its halves too."""
-    spec, sizes = case.plan.spec, [0]
-    for branch in spec.branches:
-        lanes = min(cut.columns, max(MIN_LANES, power_of_two(branch.rank)))
-        sizes.append(lanes * (branch.a_dtype.itemsize + (branch.a_dtype != spec.dtype)))
-    return max(sizes)
-
-
-def _with_splits(cut: Cut, case: LinearCase, programs: int, wanted: float) -> Cut:
-    splits = min(wanted / programs, case.plan.spec.inputs / (2 * cut.depth))
-    return replace(cut, splits=power_of_two_within(splits, 8))
+    """Of the shrink's widest operand."""
+    spec = case.plan.spec
+    return max(
+        (
+            shrink_lanes(spec, branch, cut) * max(branch.a_dtype.itemsize, spec.dtype.itemsize)
+            for branch in spec.branches
+        ),
+        default=0,
+    )
 
 
 def _programs(cut: Cut, case: LinearCase) -> int:
     return math.ceil(case.tokens / cut.rows) * math.ceil(case.plan.spec.outputs / cut.columns)
 
 
-def _fused_cuts(case: LinearCase) -> list[Cut]:
-    cuts = FUSED if case.gpu.arch // 10 == 9 else FUSED[:-1]
-    itemsize = case.plan.spec.weight_dtype.itemsize
-    cuts = cuts if case.is_16_bit else FUSED_FLOAT32
-    return [_fit(cut, case, cut.columns * itemsize) for cut in cuts]
+def _fused_cuts(case: LinearCase) -> list[tuple[Cut, Cut]]:
+    """Each shrink with its expand."""
+    spec, cuts = case.plan.spec, []
+    known = FUSED if case.gpu.arch // 10 == 9 else FUSED[:-1]
+    for expand, gathering, plain in known if case.is_16_bit else FUSED_FLOAT32:
+        shrink = gathering if spec.adapters else plain
+        shrink = _fit(shrink, case, _factor_bytes(case, shrink))
+        cuts.append((shrink, _fit(expand, case, expand.columns * spec.weight_dtype.itemsize)))
+    return cuts
 
 
-def _split_cuts(case: LinearCase, per_processor: int) -> list[Cut]:
-    itemsize = case.plan.spec.weight_dtype.itemsize
-    cuts = [_fit(c, case, max(c.columns * itemsize, _factor_bytes(case, c))) for c in SPLIT]
-    wanted = per_processor * case.gpu.processors
-    return [_with_splits(cut, case, _programs(cut, case), wanted) for cut in cuts]
-
-
-def _shrink_cuts(case: LinearCase) -> list[Cut]:
-    return [_fit(cut, case, _factor_bytes(case, cut)) for cut in SHRINKS]
+def _split(cut: Cut, case: LinearCase, per_processor: int) -> Cut:
+    splits = per_processor * case.gpu.processors / _programs(cut, case)
+    cut = replace(cut, splits=power_of_two_within(splits, MOST_SPLITS))
+    weight_bytes = cut.columns * case.plan.spec.weight_dtype.itemsize
+    return _fit(cut, case, max(weight_bytes, _factor_bytes(case, cut)))
 
 
 def _default(case: LinearCase, base: Base) -> LinearTactic:
-    def duration(cut: Cut) -> float:
-        waves = math.ceil(_programs(cut, case) / case.gpu.processors)
-        return waves * max(cut.rows * cut.columns, LOAD_COST * (cut.rows + cut.columns))
+    def duration(cuts: tuple[Cut, Cut]) -> float:
+        tile = cuts[1]
+        waves = math.ceil(_programs(tile, case) / case.gpu.processors)
+        return waves * max(tile.rows * tile.columns, LOAD_COST * (tile.rows + tile.columns))
 
+    shrink, expand = min(reversed(_fused_cuts(case)), key=duration)
+    if base is not Base.FUSED:
+        expand = _fit(EXPANDS[min(most for most in EXPANDS if most >= case.tokens)], case, 0)
     if base is Base.SPLIT:
-        shrink = _split_cuts(case, 2)[0] if case.tokens <= 16 else _split_cuts(case, 1)[1]
-    else:
-        shrink = _shrink_cuts(case)[case.tokens > 256]
-    if base is Base.FUSED:
-        expand = min(reversed(_fused_cuts(case)), key=duration)
-    else:
-        expand = _fit(EXPANDS[(case.tokens > 1) + (case.tokens > 128)], case, 0)
+        shrink = _split(SPLIT[0], case, 2) if case.tokens <= 16 else _split(SPLIT[1], case, 1)
     return LinearTactic(base, shrink, expand, case.gpu.has_dependent_launch, case.tf32)
 
 
-def linear_choices(case: LinearCase) -> Iterator[tuple[LinearTactic, dict[str, list[Cut]]]]:
+def linear_choices(case: LinearCase) -> Iterator[tuple[LinearTactic, dict[str, Sequence[Cut]]]]:
     """For each base, a tactic and the cuts to try in it. They suit every count of a bucket."""
     plan, case = case.plan, case._replace(tokens=power_of_two(case.tokens))
-    if case.has_fixed_tiles:
-        return
+    shrinks, tiles = zip(*_fused_cuts(case), strict=True)
     if plan.options.batch_invariant:
-        expands = [replace(cut, lanes=MAX_LANES) for cut in _fused_cuts(case)]
-        yield case.default, {"expand": expands}
+        if not case.has_fixed_tiles:
+            yield case.default, {"expand": [replace(cut, lanes=MAX_LANES) for cut in tiles]}
         return
+    expands = [_fit(cut, case, 0) for cut in EXPANDS.values()]
+    apart = [replace(cut, splits=splits) for cut in shrinks for splits in (cut.splits, 1, 4)]
+    split = [_split(cut, case, per_processor) for cut in SPLIT for per_processor in (1, 2)]
+    choices: dict[Base, dict[str, Sequence[Cut]]] = {
+        Base.SPLIT: {"shrink": split, "expand": expands},
+        Base.FUSED: {"expand": tiles, "shrink": apart},
+        Base.LIBRARY: {"expand": expands, "shrink": apart},
+    }
     for base in legal_bases(plan.spec, plan.options):
-        if base is Base.SPLIT and case.tokens > MOST_SPLIT_TOKENS:
-            continue
-        if base is Base.SPLIT:
-            shrinks = [*_split_cuts(case, 1), *_split_cuts(case, 2)]
-        else:
-            shrinks = [replace(cut, splits=n) for cut in _shrink_cuts(case) for n in (1, 4)]
-        expands = _fused_cuts(case) if base is Base.FUSED else [_fit(c, case, 0) for c in EXPANDS]
-        start = _default(case, base)
-        yield start, {"expand": expands, "shrink": [start.shrink, *shrinks]}
+        if base is not Base.SPLIT or case.tokens <= MOST_SPLIT_TOKENS:
+            yield _default(case, base), choices[base]

@@ -21,7 +21,11 @@ BANDWIDTH = 0.85  # these three are shares of the peak
 LIBRARY_ARITHMETIC = 0.78
 BRANCH_ARITHMETIC = 0.35
 SPLIT_PRODUCTS = 3  # of bf16 numbers, for one product of wider ones
-TILE = 128 * 64  # outputs of the least program that multiplies at full speed
+NARROWEST_TILE = 32 + 64  # its rows and columns
+PROCESSOR_BYTES_PER_US = 90e3
+LATE_START_US = 2.0  # a fused base starts only once the shrink has
+SHRINK_US = 5.0  # its few programs' latency, unless the base hides it
+PARTIAL_PASSES = 20  # partial sums cost as much as so many passes over an fp32 result
 
 
 def _product(device: Device, inputs: int, outputs: int, itemsize: int, rate: float) -> sympy.Expr:
@@ -32,9 +36,9 @@ def _product(device: Device, inputs: int, outputs: int, itemsize: int, rate: flo
 
 def _own_arithmetic(spec: LinearSpec, device: Device) -> float:
     """The share of the peak that the generated product reaches."""
-    if spec.dtype is torch.float32:
+    if spec.dtype is torch.float32 or spec.inputs % 8:  # no tensor cores, or no wide loads
         return 0.4
-    return 0.74 if device.arch // 10 == 9 else 0.65
+    return 0.76 if device.arch // 10 == 9 else 0.65
 
 
 def fused_microseconds(spec: LinearSpec, device: Device, base: Base) -> sympy.Expr:
@@ -43,12 +47,12 @@ def fused_microseconds(spec: LinearSpec, device: Device, base: Base) -> sympy.Ex
     time = _product(device, spec.inputs, spec.outputs, itemsize, peak * share)
     per_output = T * spec.outputs / device.bytes_per_us
     if base is Base.LIBRARY:
-        time += 2 * LAUNCH_US + 2 * itemsize * per_output
+        time += SHRINK_US + 2 * LAUNCH_US + 2 * itemsize * per_output
     elif base is Base.SPLIT:
-        time += 2 * 4 * per_output
-    else:  # with few outputs, some processors have none
-        idle = sympy.Max(0, 1 - T * spec.outputs / (TILE * device.processors), evaluate=False)
-        time *= 1 + idle / 2
+        time += PARTIAL_PASSES * 4 * per_output
+    else:  # however few the outputs, some program walks all the inputs
+        alone = spec.inputs * NARROWEST_TILE * itemsize / PROCESSOR_BYTES_PER_US
+        time = sympy.Max(time, alone, evaluate=False) + LATE_START_US
     for branch in spec.branches:
         products = SPLIT_PRODUCTS if itemsize < branch.b_dtype.itemsize else 1
         flops = 2 * T * branch.rank * (spec.inputs + spec.outputs) * products
@@ -66,7 +70,7 @@ def unfused_microseconds(spec: LinearSpec, device: Device) -> sympy.Expr:
     time = library(spec.inputs, spec.outputs, spec.dtype) + LAUNCH_US
     moved = spec.outputs * (spec.dtype.itemsize + spec.out_dtype.itemsize)
     for branch in spec.branches:
-        time += library(spec.inputs, branch.rank, branch.a_dtype)
+        time += SHRINK_US + library(spec.inputs, branch.rank, branch.a_dtype)
         time += library(branch.rank, spec.outputs, branch.b_dtype)
         moved += spec.outputs * branch.b_dtype.itemsize
     for dtype in {branch.a_dtype for branch in spec.branches} - {spec.dtype}:
