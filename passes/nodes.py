@@ -143,6 +143,6 @@ def module_path(node: Node) -> str:
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     path = paths[-1] if paths else ""
     # Dynamo spells a path as the expression that reaches it from a local variable.
-    path = re.sub(r"\._modules\['(.*?)'\]", r".\1", path)
+    path = re.sub(r"\.(?:_modules|__dict__\['_modules'\])\['(.*?)'\]", r".\1", path)
     path = re.sub(r"\.forward\.(layer|module)\b", "", path)  # a prepared forward holds its module
     return re.sub(r"^[LG]\['(self|model|fn)'\]\.?|^[LG]\['(.*?)'\]", r"\2", path)

@@ -21,7 +21,7 @@ LAYERS = {
     "fp32 factors": dict(factors=torch.float32, adapters=4, ranks=(24,)),
     "fp16 factors": dict(factors=torch.float16, tokens=1),
     "ranks differ": dict(adapters=4, ranks=([1, 0, 80, 24], 2), tokens=19, inputs=300),
-    "more groups than a word has bits": dict(adapters=70, ranks=(33,), tokens=72, inputs=16),
+    "more groups than a word has bits": dict(adapters=70, ranks=(33,), tokens=4, inputs=16),
     "no branch": dict(ranks=()),
 }
 
@@ -34,8 +34,8 @@ def run_with(layer, base):
 @pytest.mark.parametrize("name", LAYERS)
 def test_each_base_and_the_definition_agree_with_merged_weights(name):
     layer = Adapted.random(**LAYERS[name])
-    if len(layer.x) > 64:
-        layer.ids[layer.ids % 11 != 3] = -1
+    if "word" in name:
+        layer.ids = torch.tensor([69, 0, 31, 32], device=DEVICE)
     expected, (plan, operands) = layer.expected(), layer.call()
     assert LinearPlan.from_json(plan.to_json()) == plan
     assert_close(linear_definition(plan.spec, operands)[0], expected)

@@ -142,7 +142,7 @@ def test_a_rank_at_which_fusing_loses_is_skipped():
 
 
 def mutants(graph):
-    """For each node: a function after it, another operand, and a transposition."""
+    """After each node: a function, a scale, a transposition or a reversal."""
     aten = torch.ops.aten
     for index, node in enumerate(graph.nodes):
         if node.op != "call_function" or not value_of(node).is_floating_point():

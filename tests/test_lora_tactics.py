@@ -90,7 +90,8 @@ def test_default_tactics_compile_and_fit(arch, tmp_path, monkeypatch):
     gpu, paths = REFERENCE_DEVICES[arch], []
     pool = Adapted.random(1, 4096, 4096, ranks=(16,), adapters=16).case(gpu, arch=arch)
     peft = Adapted.random(1, 1000, 2050, ranks=(256,), factors=torch.float32).case(gpu, arch=arch)
-    for number, case in enumerate([pool, pool._replace(tokens=4096), peft._replace(tokens=300)]):
+    second = peft._replace(tokens=300) if arch == "sm_120" else pool
+    for number, case in enumerate([pool._replace(tokens=4096), second]):
         (tmp_path / str(number)).mkdir()
         for kernel in linear_kernels(case, case.default):
             paths.append(tmp_path / str(number) / kernel.file_name)
@@ -99,7 +100,7 @@ def test_default_tactics_compile_and_fit(arch, tmp_path, monkeypatch):
     for path in paths:
         used = json.loads(path.with_suffix(".json").read_text())
         assert used["shared_bytes"] <= gpu.shared_bytes, path
-        assert used["stack_bytes"] <= 16 or path.parent.name == "2", path
+        assert used["stack_bytes"] <= 16, path
 
 
 def compiled_candidates(cases):

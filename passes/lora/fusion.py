@@ -65,7 +65,7 @@ def fuse_linears(graph: Graph, options: Options) -> list[Finding]:
     findings = []
     pending = [pair.expand.node for pair in candidates(graph)]
     while pending:
-        if (pair := candidate(pending.pop())) is None:
+        if not (node := pending.pop()).users or (pair := candidate(node)) is None:
             continue
         try:
             match = _match(pair)
@@ -74,7 +74,7 @@ def fuse_linears(graph: Graph, options: Options) -> list[Finding]:
             findings.append(Finding(*_origin(pair.expand.node), reason=str(refusal)))
             continue
         taken = {match.base.node, *(p.node for each in match.branches for p in each[::2])}
-        pending = [node for node in pending if node not in taken]
+        pending = [each for each in pending if each not in taken]
     return [*(_called_directly(node, options) for node in direct), *reversed(findings)]
 
 

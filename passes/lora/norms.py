@@ -89,7 +89,7 @@ def _chains(node: Node, constants: Constants) -> list[Chain]:
 
 def _squared_rows(node: Node, constants: Constants) -> list[Chain]:
     """The matrix whose rows the node sums the squares of, shortest chain first."""
-    if node.target is not aten.sum.dim_IntList:
+    if node.target is not aten.sum.dim_IntList or is_number(node):
         return []
     square, dims = input_of(node), node.args[1]
     is_square = square.target is aten.pow.Tensor_Scalar and square.args[1] == 2
