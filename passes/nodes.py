@@ -144,5 +144,7 @@ def module_path(node: Node) -> str:
     path = paths[-1] if paths else ""
     # Dynamo spells a path as the expression that reaches it from a local variable.
     path = re.sub(r"\.(?:_modules|__dict__\['_modules'\])\['(.*?)'\]", r".\1", path)
-    path = re.sub(r"\.forward\.(layer|module)\b", "", path)  # a prepared forward holds its module
+    path = re.sub(
+        r"\.forward(\.__self__)?\.(layer|module)\b", "", path
+    )  # a prepared forward holds its module
     return re.sub(r"^[LG]\['(self|model|fn)'\]\.?|^[LG]\['(.*?)'\]", r"\2", path)

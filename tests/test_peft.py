@@ -346,6 +346,48 @@ def test_factors_in_training_on_a_cpu_keep_the_layout_of_their_optimizers_state(
     assert all(each.is_contiguous() for each in twins.ours.parameters()) == (DEVICE == "cpu")
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fused_optimizer_never_misreads_a_state_from_before_prepare(kind):
+    make, targets = KINDS[kind]
+    pattern = {"experts.1.up": 2} if kind == "modules" else {}
+    settings = targets | {"inference_mode": False, "rank_pattern": pattern}
+
+    def trained(between):
+        torch.manual_seed(0)
+        model = adapted(make(), **settings)
+        factors = [each for each in model.parameters() if each.requires_grad]
+        optimizer = torch.optim.AdamW(factors, lr=0.1, fused=True)
+        for step in (between, lambda _: None):
+            optimizer.zero_grad()
+            with torch.enable_grad():
+                sum(each.sin().sum() for each in factors).backward()
+            optimizer.step()
+            with warnings.catch_warnings(action="ignore"):
+                step(model)
+        return factors
+
+    expected = trained(lambda _: None)
+    if DEVICE == "cpu":
+        assert all(map(torch.equal, trained(moefuse.prepare), expected))
+    else:
+        with pytest.raises(RuntimeError, match="layout"):
+            trained(moefuse.prepare)
+
+
+def test_blocks_that_are_compiled_apart_share_a_graph(ran):
+    blocks = [Twins.of("parameters", ran) for _ in range(2)]
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for twins in blocks:
+        twins.run = torch.compile(twins.ours, backend=counting, fullgraph=True)
+        twins.check_adapted(twins.ranks(4))
+    assert len(graphs) == 1
+
+
 @pytest.mark.parametrize(
     "settings, name",
     [

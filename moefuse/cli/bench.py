@@ -147,7 +147,9 @@ def _time_layer(
             workload.spell(contender.spelling)
             # A compiled router rounds differently, which sends a few tokens to other experts.
             expected, share = (blocks, 0.9) if contender.backend else (experts, 1.0)
-            errors[name] = token_error([run(each) for each in samples[:WEIGHT_COPIES]], expected, share)
+            errors[name] = token_error(
+                [run(each) for each in samples[:WEIGHT_COPIES]], expected, share
+            )
             calls: list[Call] = [functools.partial(run, sample) for sample in samples]
             graphs[name] = capture(calls)
             if tokens <= DECODE_TOKENS:

@@ -40,7 +40,13 @@ class WrapperForward(ABC):
         self.layer = layer
         self.reason: str | None = None  # why PEFT's forward ran, since the last refresh
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @staticmethod
+    def of(module: nn.Module) -> "WrapperForward | None":
+        owner = getattr(vars(module).get("forward"), "__self__", None)
+        return owner if isinstance(owner, WrapperForward) else None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Dynamo guards a method by its code, so layers that are alike can share a graph."""
         layer = self.layer
         if "adapter_names" in kwargs:  # which PEFT refuses, in its own words
             return type(layer).forward(layer, *args, **kwargs)
@@ -166,7 +172,7 @@ def _passes_keywords_on(experts: Any) -> bool:
 def _forward_for(layer: Layer) -> WrapperForward | str:
     """A string is the reason for none."""
     base, parameter = layer.get_base_layer(), layer.get_param()
-    if "forward" in vars(layer) and not isinstance(layer.forward, WrapperForward):
+    if "forward" in vars(layer) and not WrapperForward.of(layer):
         return "its forward is wrapped, as by a device map"
     if type(parameter) is not nn.Parameter or parameter.dtype not in COMPUTE_DTYPES:
         return "it needs a plain parameter in bfloat16, float16 or float32"
@@ -203,7 +209,7 @@ def prepare_wrappers(model: nn.Module) -> None:
     for layer in _wrappers(model).values():
         forward = _forward_for(layer)
         if isinstance(forward, WrapperForward):
-            layer.forward = forward
+            layer.forward = forward.forward
         elif layer not in within:
             warn_unfused(_NAME, _REBUILDS.format(layer.parameter_name, forward))
         if wraps_stack(layer) and (isinstance(forward, ExpertsForward) or layer in within):
@@ -214,8 +220,8 @@ def wrappers_left_alone(model: nn.Module) -> list[Finding]:
     """Those for which a call that has just been made ran PEFT's own forward, with the reasons."""
     found, within = [], _within_fused_loops(model)
     for path, layer in _wrappers(model).items():
-        if isinstance(layer.forward, WrapperForward):
-            reason = layer.forward.reason
+        if ours := WrapperForward.of(layer):
+            reason = ours.reason
         else:
             forward = _forward_for(layer)
             advice = forward if isinstance(forward, str) else _NOT_PREPARED

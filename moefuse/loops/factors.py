@@ -85,10 +85,12 @@ def _apart(role: str, name: str, layers: Sequence[Layer | None], flipped: bool) 
     if len({each.dtype for each in present}) > 1:
         raise Refusal(f"the factors of the adapter {name!r} differ in dtype: cast them to one")
     scale = _scale([layer and layer.scaling[name] for layer in layers], present[0].device)
-    ranks_differ = (
-        len({len(each) for each in a if each is not None}) > 1
-    )  # only rows are filled out
-    by_columns = ranks_differ or not keeps_layout(present[-1])
+    by_columns = not any(map(keeps_layout, present))
+    if not by_columns and len({len(each) for each in a if each is not None}) > 1:
+        raise Refusal(  # only rows can be filled out
+            f"the ranks of the adapter {name!r} differ between experts, and it is trainable on a "
+            "CPU: freeze it with model.requires_grad_(False)"
+        )
     return Apart(role, stack_of(a), stack_of(b, by_columns), scale, flipped)
 
 

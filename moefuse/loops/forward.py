@@ -63,8 +63,7 @@ def fused_forward(module: nn.Module) -> "FusedForward | None":
 
 
 def is_wrapped(module: nn.Module) -> bool:
-    ours = (FusedForward, WrapperForward)
-    return "forward" in vars(module) and not isinstance(module.forward, ours)
+    return "forward" in vars(module) and not (fused_forward(module) or WrapperForward.of(module))
 
 
 def obstacle_in(module: nn.Module) -> str | None:

@@ -46,7 +46,8 @@ class Attachment(ExitStack):
                 self.callback(setattr, module, "__class__", nn.Linear)
                 module.__class__ = Linear
             layer = AdaptedRouter if site.kind == "router" else AdaptedLinear
-            self._set(module, "forward", layer(module, stack.factors, scope_of[module], model))
+            adapted = layer(module, stack.factors, scope_of[module], model)
+            self._set(module, "forward", adapted.forward)
         for path, lora in experts.items():
             module = model.get_submodule(path)
             adapters.attach(module, ExpertAdapters(lora, scope_of[module]))

@@ -43,7 +43,7 @@ class AdaptedLinear:
         ids, options = self.scope.ids_for(x.shape[:-1]), self.model.moefuse_options
         return lora_linear(x, weight, bias, lora=self.factors, adapter_ids=ids, **options)
 
-    def __call__(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         weight = self.module.weight
         return self.project(input, weight.mT if self.transposed else weight, self.module.bias)
 
@@ -82,7 +82,7 @@ def projects_by_weight(router: nn.Module) -> bool:
 
 
 class AdaptedRouter(AdaptedLinear):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         watch = _Projecting(self.module.weight, self.project)
         with watch:
             result = type(self.module).forward(self.module, *args, **kwargs)

@@ -43,11 +43,8 @@ class Samples:
             scores = self._normal((shape[0], max(spec.experts, spec.top_k)), torch.float32, 0, 1)
             return (scores.topk(spec.top_k).indices % spec.experts).to(dtype)
         if name.endswith("ids"):  # as requests of up to 256 tokens
-            return (
-                torch.arange(shape[0], device=self.device)
-                // (1 if shape[0] <= 256 else 256)
-                % (spec.adapters or 1)
-            ).to(dtype)
+            requests = torch.arange(shape[0], device=self.device) // (256 if shape[0] > 256 else 1)
+            return (requests % (spec.adapters or 1)).to(dtype)
         if name.endswith("_ranks"):
             return torch.full(shape, MAX_RANK, dtype=dtype, device=self.device)
         # A router's bias or scale is nearly level, so that every expert gets its share of tokens.
