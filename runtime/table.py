@@ -20,7 +20,7 @@ from moefuse.runtime.candidates import AnyCase, AnyTactic, families
 from moefuse.runtime.case import Case
 from moefuse.runtime.linear_tactics import LinearCase
 
-TABLE_FORMAT = 1
+TABLE_FORMAT = 2  # it added the tactics of LoRA, so format 1 reads as it is
 
 
 def folder() -> Path:

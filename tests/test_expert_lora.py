@@ -12,7 +12,7 @@ import moefuse
 from moefuse.ir.definition import routed_definition
 from moefuse.ir.spec import Weighing
 from moefuse.ops import LowRank
-from moefuse.runtime import operator
+from moefuse.runtime import operator, shrinking
 from moefuse.runtime.executor import Launcher
 from tests.adapters import STORAGES, adapted_case, expected_with, random_lora
 from tests.cases import candidates
@@ -249,3 +249,17 @@ def test_a_captured_graph_follows_new_ids_and_factors(tokens):
         for _ in range(20):
             graph.replay()
             assert torch.equal(out, first)
+
+
+@gpu
+def test_tune_times_the_shrinks_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOEFUSE_TACTICS", str(tmp_path))
+    layer = Experts.random(64, 128, 64, 4, 2, torch.bfloat16)
+    lora, ids = random_lora(layer, dict(down=[16, 8]), adapters=2), some_ids(64, 2)
+
+    def adapted(*given):
+        return moefuse.ops.moe(*given, lora=lora, adapter_ids=ids, target="cuda")
+
+    (entry,) = moefuse.tune(adapted, *layer.arguments).entries
+    assert entry.timed > len(shrinking.TILED) and not entry.skipped
+    assert_rows_close(adapted(*layer.arguments), expected_with(layer, lora, ids))

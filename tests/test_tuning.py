@@ -98,8 +98,8 @@ def test_a_damaged_entry_gives_the_default_until_it_is_stored_again(name):
 def test_an_entry_of_a_newer_format_is_neither_used_nor_replaced():
     case = qwen3_case(64)
     stored(case)
-    (path := table.path_of(case)).write_text(text := changed(format=2)(path.read_text()))
-    with pytest.warns(UserWarning, match="has format 2, .* up to format 1: upgrade moefuse"):
+    (path := table.path_of(case)).write_text(text := changed(format=3)(path.read_text()))
+    with pytest.warns(UserWarning, match="has format 3, .* up to format 2: upgrade moefuse"):
         assert table.tactic_for(case) == case.default
     with pytest.raises(NewerFormat):
         stored(case)
@@ -230,9 +230,9 @@ def test_tune_stores_the_fastest_tactic_that_is_right(any_device, monkeypatch, c
     assert_close(function(*arguments), layer.expected())
     assert "unroll=32" in chosen[-1][0].source
 
-    entry.path.write_text(newer := '{"format": 2}')
+    entry.path.write_text(newer := '{"format": 3}')
     (entry,) = moefuse.tune(function, *arguments).entries
-    assert "has format 2" in entry.note and entry.path.read_text() == newer
+    assert "has format 3" in entry.note and entry.path.read_text() == newer
 
 
 def test_the_command_finds_the_entry_that_a_compiled_block_reads(
