@@ -144,7 +144,7 @@ class Cut:
     splits: int = 1  # programs that share one sum
     thin: bool = False  # the tokens are the narrow matrix operand
     tma: bool = False
-    lanes: int = 64  # the depth of a step of the expand
+    lanes: int = 64  # in a step of the expand; half as many unless its operands are bf16
     window: int = 128  # the shrink gathers an adapter's tokens from among so many
 
 

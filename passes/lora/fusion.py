@@ -73,7 +73,8 @@ def fuse_linears(graph: Graph, options: Options) -> list[Finding]:
         except Refusal as refusal:
             findings.append(Finding(*_origin(pair.expand.node), reason=str(refusal)))
             continue
-        taken = {match.base.node, *(p.node for each in match.branches for p in each[::2])}
+        taken = {match.base.node, *(each.expand.node for each in match.branches)}
+        taken |= {each.shrink.node for each in match.branches}
         pending = [each for each in pending if each not in taken]
     return [*(_called_directly(node, options) for node in direct), *reversed(findings)]
 

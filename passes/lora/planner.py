@@ -1,6 +1,6 @@
 """What a linear layer with branches costs, fused and unfused, and which base each T gets.
 
-The constants were fitted on an H200. They only have to rank the choices.
+The constants are rough figures for Hopper. They only have to rank the choices.
 """
 
 import functools
