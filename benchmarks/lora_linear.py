@@ -6,6 +6,7 @@ python -m benchmarks.lora_linear [--only pool | --only peft]
 import argparse
 import contextlib
 import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -26,6 +27,7 @@ from moefuse.timing import capture, race
 from moefuse.tuning.compiling import Compilers
 
 COPIES = 8  # of the weights, which take turns so that L2 never holds them
+DECODE_TOKENS = 256
 SCALE = 2.0
 DTYPE = torch.bfloat16
 TOKENS = (1, 64, 512, 4096)
@@ -75,6 +77,13 @@ def fused(x, ids, weight, a, b):
     return lora_linear(x, weight, lora=LowRank(a, b, SCALE), adapter_ids=ids)
 
 
+def assignment(tokens, adapters, mixed):
+    """As in decoding, or as in a prefill with one request for each adapter."""
+    if mixed:
+        return torch.randint(adapters, (tokens,), device="cuda")
+    return torch.arange(tokens, device="cuda") * adapters // tokens
+
+
 def time_pool(layers, counts):
     contenders = {
         "base alone": lambda x, ids, weight, a, b: linear(x, weight),
@@ -84,18 +93,18 @@ def time_pool(layers, counts):
     }
     weight, a, b = layers[0]
     rows = []
-    for tokens in counts:
+    for tokens, mixed in itertools.product(counts, (True, False)):
+        if not mixed and tokens <= DECODE_TOKENS:
+            continue
         samples = [
-            (
-                normal(tokens, weight.shape[1]),
-                torch.randint(len(a), (tokens,), device="cuda"),
-                *each,
-            )
+            (normal(tokens, weight.shape[1]), assignment(tokens, len(a), mixed), *each)
             for each in layers
         ]
         x, ids = samples[0][:2]
         expected = by_masking(x.float(), ids, weight.float(), a.float(), b.float())
-        rows.append([str(tokens), *timed(contenders, samples, expected)])
+        rows.append(
+            [f"{tokens}{'' if mixed else ', in requests'}", *timed(contenders, samples, expected)]
+        )
     print(f"\n{weight.shape[1]} -> {len(weight)}, {len(a)} adapters of rank {a.shape[1]}, in us")
     print(table_text(["tokens", *contenders], rows), flush=True)
 

@@ -20,12 +20,11 @@ from moefuse.runtime.tactics import power_of_two_within
 INVARIANT_TOKENS = 256  # tiles that must serve every token count are those for this many
 MOST_SPLIT_TOKENS = 256  # the profiler tries a split base up to here
 MOST_SPLITS = 8
-LEAST_ROOM = 48 * 1024  # of shared memory, for a shrink to run beside the base
 LOAD_COST = 74  # a processor does so many products in the time that it loads one operand
 
 
 class Fused(NamedTuple):
-    """A tile of the base, and shrinks that leave it room on a processor."""
+    """A tile of the base, and the shrinks that go with it."""
 
     expand: Cut
     gathering: Cut  # with adapter ids
@@ -33,18 +32,19 @@ class Fused(NamedTuple):
 
 
 # A cut starts with its rows, columns, depth, warps and stages.
-FEW, PLAIN = Cut(16, 64, 256, 4, 5), Cut(16, 64, 128, 4, 4, splits=4)
+# A shrink competes with the base for memory, so it needs many bytes in flight.
+FEW = Cut(16, 64, 512, 4, 3)
+SOME = Cut(16, 64, 128, 2, 6, window=64)
+MORE = Cut(64, 64, 128, 4, 3, window=512)
+MANY = Cut(64, 64, 256, 4, 4, window=512)
+FEW_PLAIN, PLAIN = Cut(16, 64, 256, 4, 3, splits=4), Cut(64, 64, 128, 4, 3, splits=4)
 FUSED = [
-    Fused(Cut(32, 64, 128, 4, 6, thin=True, tma=True, lanes=128), FEW, PLAIN),
-    Fused(Cut(64, 64, 128, 4, 5, thin=True, tma=True), FEW, PLAIN),
-    Fused(Cut(64, 128, 64, 8, 6, thin=True, tma=True), FEW, PLAIN),
-    Fused(Cut(128, 128, 64, 8, 5, thin=True, tma=True), Cut(32, 64, 128, 4, 4, window=256), PLAIN),
+    Fused(Cut(32, 64, 128, 4, 6, thin=True, tma=True, lanes=128), FEW, FEW_PLAIN),
+    Fused(Cut(64, 64, 128, 4, 5, thin=True, tma=True), SOME, FEW_PLAIN),
+    Fused(Cut(128, 64, 64, 4, 6, thin=True, tma=True), SOME, PLAIN),
+    Fused(Cut(128, 128, 64, 4, 5, thin=True, tma=True), MORE, PLAIN),
     # Only Hopper's instructions leave registers for this one.
-    Fused(
-        Cut(128, 256, 64, 8, 4, thin=True, tma=True),
-        Cut(32, 64, 256, 4, 4, window=256),
-        Cut(64, 64, 128, 4, 3, splits=4),
-    ),
+    Fused(Cut(128, 256, 64, 8, 4, thin=True, tma=True), MANY, PLAIN),
 ]
 FLOAT32_SHRINK = Cut(32, 32, 64, 4, 3, splits=4)
 FUSED_FLOAT32 = [
@@ -54,8 +54,8 @@ FUSED_FLOAT32 = [
 SPLIT = [Cut(64, 64, 128, 4, 4, thin=True), Cut(64, 64, 64, 4, 6, thin=True)]
 # After a split base or the library's, by the most tokens that each is for.
 EXPANDS = {
-    1: Cut(16, 32, 32, 2, 1, lanes=128),
-    16: Cut(16, 32, 32, 4, 1, lanes=256),
+    1: Cut(16, 64, 64, 4, 1, thin=True, lanes=16),
+    16: Cut(16, 64, 64, 4, 1, thin=True, lanes=256),
     256: Cut(32, 64, 32, 4, 1, thin=True, lanes=256),
     math.inf: Cut(64, 128, 32, 4, 3),
 }
@@ -111,8 +111,8 @@ def _shared_bytes(cut: Cut, case: LinearCase, column_bytes: int) -> int:
     return cut.stages * cut.depth * (cut.rows * case.plan.spec.dtype.itemsize + column_bytes) + 1536
 
 
-def _fit(cut: Cut, case: LinearCase, column_bytes: int, taken: int = 0) -> Cut:
-    """Cut it down to the call, and to the shared memory that is not `taken`."""
+def _fit(cut: Cut, case: LinearCase, column_bytes: int) -> Cut:
+    """Cut it down to the call, and to the shared memory."""
     spec = case.plan.spec
     if spec.weight_dtype is torch.float32:  # exact products keep all their operands in registers
         columns, depth, lanes = min(cut.columns, 64), min(cut.depth, 64), min(cut.lanes, 32)
@@ -125,7 +125,7 @@ def _fit(cut: Cut, case: LinearCase, column_bytes: int, taken: int = 0) -> Cut:
         splits=power_of_two_within(spec.inputs / (2 * depth), cut.splits),
         tma=cut.tma and _suits_tma(case),
     )
-    while _shared_bytes(cut, case, column_bytes) > case.gpu.shared_bytes - taken:
+    while _shared_bytes(cut, case, column_bytes) > case.gpu.shared_bytes:
         if cut.stages > 3:
             cut = replace(cut, stages=cut.stages - 1)
         else:
@@ -154,14 +154,9 @@ def _fused_cuts(case: LinearCase) -> list[tuple[Cut, Cut]]:
     spec, cuts = case.plan.spec, []
     known = FUSED if case.gpu.arch // 10 == 9 else FUSED[:-1]
     for expand, gathering, plain in known if case.is_16_bit else FUSED_FLOAT32:
-        shrink, weight_bytes = (
-            gathering if spec.adapters else plain,
-            expand.columns * spec.weight_dtype.itemsize,
-        )
-        expand = _fit(expand, case, weight_bytes)
-        taken = _shared_bytes(expand, case, weight_bytes)
-        overlaps = case.gpu.has_dependent_launch and case.gpu.shared_bytes - taken >= LEAST_ROOM
-        cuts.append((_fit(shrink, case, _factor_bytes(case, shrink), taken * overlaps), expand))
+        shrink = gathering if spec.adapters else plain
+        expand = _fit(expand, case, expand.columns * spec.weight_dtype.itemsize)
+        cuts.append((_fit(shrink, case, _factor_bytes(case, shrink)), expand))
     return cuts
 
 
@@ -182,10 +177,7 @@ def _default(case: LinearCase, base: Base) -> LinearTactic:
     if base is not Base.FUSED:
         expand = _fit(EXPANDS[min(most for most in EXPANDS if most >= case.tokens)], case, 0)
     if base is Base.SPLIT:
-        # Two programs fit a processor, and each adapter in use takes some of those places.
-        in_use = min(case.tokens, case.plan.spec.adapters or 1)
-        is_few = case.tokens <= 16
-        shrink = _split(SPLIT[not is_few], case, 2 if is_few and in_use <= 2 else 1)
+        shrink = _split(SPLIT[case.tokens > 16], case, per_processor=1)
     return LinearTactic(base, shrink, expand, case.gpu.has_dependent_launch, case.tf32)
 
 
