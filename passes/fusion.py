@@ -41,9 +41,7 @@ def _grow(finding: Finding, options: Options) -> Finding:
     """Take in the router ahead of a fused layer, and the epilogue after it."""
     layer, plan, notes = finding.node, finding.plan, list[str]()
     assert layer and isinstance(plan, Plan)
-    if plan.options != Options():  # a direct call has its own, but keeps the backend's promise
-        invariant = options.batch_invariant or plan.options.batch_invariant
-        options = dataclasses.replace(plan.options, batch_invariant=invariant)
+    options = options.for_direct_call(plan.options)
     device = describe(value_of(layer).device, options.arch)
     transposed = not guard_or_false(value_of(input_of(layer, 2)).stride(2) == 1)
 

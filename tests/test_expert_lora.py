@@ -173,7 +173,7 @@ def test_a_dump_holds_kernels_that_run_alone(schedule, tmp_path):
     [
         (lambda f: dict(lora=f), "lora must map projections to LowRank"),
         (lambda f: dict(lora={"fc1": f}), "a key of lora must be one of gate_up, gate, up, down"),
-        (lambda f: dict(lora={"up": f[:2]}), r"lora\['up'\] must be a LowRank .* got Tensor"),
+        (lambda f: dict(lora={"up": f[:2]}), r"lora\['up'\] must be a LowRank .* got tuple"),
         (lambda f: dict(lora={"down": f}), r"\['down'\].a must have shape \[6, rank, 48\]"),
         (lambda f: dict(lora={"up": f._replace(b=f.b.mT)}), r"b must have shape \[6, 48, 4\]"),
         (lambda f: dict(lora={"up": f._replace(a=f.a.double())}), "a must be torch.bfloat16 or"),

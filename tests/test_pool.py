@@ -462,3 +462,9 @@ def test_generate_compiles_its_decode_once_on_a_gpu(pool, references):
         with pool.use(names), torch.compiler.set_stance(stance):
             assert_generates(pool.model, names, references, tokens)
         stance = "fail_on_recompile"
+
+
+@pytest.mark.parametrize("name, most", [("slots", 1023), ("max_rank", 512), ("max_tokens", 2**30)])
+def test_a_pool_past_the_kernels_limits_is_refused_before_it_allocates(name, most):
+    with pytest.raises(ValueError, match=f"{name} must be at most {most}, got {most + 1}"):
+        AdapterPool(torch.nn.Linear(2, 2), **{name: most + 1})

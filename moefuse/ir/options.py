@@ -80,6 +80,12 @@ class Options:
             check_choice("a choice in regimes", word, [*Schedule, *Finalize, *Sharing])
         return {int(first): frozenset(words) for first, *words in parts}
 
+    def for_direct_call(self, own: "Options") -> "Options":
+        """A call with options of its own keeps them, and also the backend's promise."""
+        if own == Options():
+            return self
+        return dataclasses.replace(own, batch_invariant=self.batch_invariant or own.batch_invariant)
+
     def changed(self) -> dict[str, Any]:
         """Those that differ from their defaults."""
         return dict(dataclasses.asdict(self).items() - dataclasses.asdict(Options()).items())

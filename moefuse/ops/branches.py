@@ -3,14 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from moefuse.ir.options import check_choice
-from moefuse.ir.spec import COMPUTE_DTYPES
 from moefuse.ops.arguments import check_tensor
-from moefuse.ops.lowrank import LowRank
+from moefuse.ops.lowrank import (
+    LowRank,
+    Sizes,
+    as_branches,
+    check_branch,
+    planned_fields,
+    vectors_of,
+)
 from moefuse.runtime.operands import ID_DTYPES
 
 Lora = Mapping[str, LowRank | Sequence[LowRank]]
@@ -35,9 +40,9 @@ class Branches(NamedTuple):
         """In the order of `MoeSpec.lora_shapes`."""
         ids = self.adapter_ids
         operands = [] if ids is None else [ids.reshape(-1)]
-        for _, (a, b, scale, ranks) in self.each:
-            operands += [a[None], b[None]] if ids is None else [a, b]
-            operands += [part.reshape(-1) for part in (scale, ranks) if isinstance(part, Tensor)]
+        for _, branch in self.each:
+            factors = [branch.a[None], branch.b[None]] if ids is None else [branch.a, branch.b]
+            operands += [*factors, *vectors_of(branch)]
         return operands
 
 
@@ -52,12 +57,7 @@ def listed(lora: Lora | None, adapter_ids: Tensor | None) -> Branches:
     found = []
     for name, given in lora.items():
         check_choice("a key of lora", name, PROJECTIONS)
-        is_list = isinstance(given, list | tuple) and not isinstance(given, LowRank)
-        for branch in given if is_list else [given]:
-            if not isinstance(branch, LowRank):
-                kind = type(branch).__name__
-                raise TypeError(f"lora[{name!r}] must be a LowRank or a list of them, got {kind}")
-            found.append((name, branch))
+        found += [(name, branch) for branch in as_branches(f"lora[{name!r}]", given)]
     return Branches(tuple(found), adapter_ids if found else None)
 
 
@@ -72,32 +72,17 @@ def check_branches(
     if pairing != "separate":
         sizes["gate_up"] = (up.shape[1], hidden)
     renamed = {"gate_up": "up"} if pairing == "none" else {inputs[0]: "gate", inputs[1]: "up"}
-    adapters: list[int | str] = []
+    adapters: Sizes = []
     if branches.adapter_ids is not None:
         check_tensor("adapter_ids", branches.adapter_ids, x, ID_DTYPES, x.shape[:-1])
         adapters = ["adapters"]
 
     fields = []
-    for projection, (a, b, scale, ranks) in branches.each:
+    for projection, branch in branches.each:
         name = f"lora[{projection!r}]"
         if projection not in sizes:
             raise ValueError(f"{name} has no projection here: this layer has {', '.join(sizes)}")
-        outputs, depth = sizes[projection]
-        hint = f", with{'' if adapters else 'out'} adapter_ids"
-        check_tensor(f"{name}.a", a, x, COMPUTE_DTYPES, [*adapters, experts, "rank", depth], hint)
-        rank, adapters = int(guard_scalar(a.shape[-2])), list(a.shape[:-3])
-        check_tensor(f"{name}.b", b, x, COMPUTE_DTYPES, [*adapters, experts, outputs, rank], hint)
-        if ranks is not None:
-            check_tensor(f"{name}.ranks", ranks, x, (torch.int32,), adapters or _single(ranks))
-        if isinstance(scale, Tensor):
-            check_tensor(f"{name}.scale", scale, x, (torch.float32,), adapters or _single(scale))
-        elif not isinstance(scale, int | float | torch.SymFloat | torch.SymInt):
-            raise TypeError(f"{name}.scale must be a number or a tensor, got {scale!r}")
-        constant = None if isinstance(scale, Tensor) else float(guard_scalar(scale))
-        fields.append((renamed.get(projection, projection), rank, constant, ranks is not None))
-    return tuple(fields), int(guard_scalar(adapters[0])) if adapters else None  # type: ignore[arg-type]
-
-
-def _single(value: object) -> list[int]:
-    """The shape of one number, with its dimension or without."""
-    return [] if isinstance(value, Tensor) and value.dim() == 0 else [1]
+        adapters = check_branch(name, branch, x, adapters, [experts, *sizes[projection]])
+        fields.append((renamed.get(projection, projection), *planned_fields(branch)))
+    count = int(guard_scalar(branches.each[0][1].a.shape[0])) if adapters else None
+    return tuple(fields), count

@@ -13,7 +13,14 @@ from moefuse.ir.linear import LinearBranch, LinearSpec
 from moefuse.ir.options import Options
 from moefuse.ir.spec import COMPUTE_DTYPES
 from moefuse.ops.arguments import check_tensor
-from moefuse.ops.lowrank import LowRank
+from moefuse.ops.lowrank import (
+    LowRank,
+    Sizes,
+    as_branches,
+    check_branch,
+    planned_fields,
+    vectors_of,
+)
 from moefuse.passes.lora.planner import plan_linear
 from moefuse.runtime.executor import REMEMBERED_CALLS
 from moefuse.runtime.operands import ID_DTYPES
@@ -56,8 +63,8 @@ def lora_linear(
     if branches and adapter_ids is not None:
         adapters = guard_scalar(branches[0].a.shape[0])
         operands.append(adapter_ids.reshape(-1))
-    for a, b, scale, ranks in branches:
-        operands += [a, b, *[each.reshape(-1) for each in (scale, ranks) if torch.is_tensor(each)]]
+    for branch in branches:
+        operands += [branch.a, branch.b, *vectors_of(branch)]
     sizes = (inputs, outputs, x.dtype, x.dtype, x.dtype)
     described = tuple([_describe(branch) for branch in branches])
     plan = _plan(tuple(options.items()), x.device, sizes, described, adapters, bias is not None)
@@ -67,37 +74,17 @@ def lora_linear(
 
 def _checked_branches(lora: Any, x: Tensor, outputs: int, has_ids: bool) -> list[LowRank]:
     """Less the empty ones, which add nothing."""
-    branches = [lora] if isinstance(lora, LowRank) else lora
-    if not isinstance(branches, list | tuple) or not all(isinstance(b, LowRank) for b in branches):
-        raise TypeError(f"lora must be a LowRank or a list of them, got {type(lora).__name__}")
-    stacked: list[int | str] = ["adapters"] if has_ids else []
-    hint = " with adapter_ids" if has_ids else " without adapter_ids"
-    for a, b, scale, ranks in branches:
-        check_tensor("lora.a", a, x, COMPUTE_DTYPES, [*stacked, "rank", x.shape[-1]], hint)
-        stacked = [*a.shape[:-2]]
-        check_tensor("lora.b", b, x, COMPUTE_DTYPES, [*stacked, outputs, a.shape[-2]], hint)
-        if isinstance(scale, Tensor):
-            _check_each_adapter("lora.scale", scale, x, torch.float32, stacked)
-        elif not isinstance(scale, int | float):
-            raise TypeError(f"lora.scale must be a number or a tensor, got {type(scale).__name__}")
-        if ranks is not None:
-            _check_each_adapter("lora.ranks", ranks, x, torch.int32, stacked)
+    adapters: Sizes = ["adapters"] if has_ids else []
+    branches = as_branches("lora", lora)
+    for branch in branches:
+        adapters = check_branch("lora", branch, x, adapters, [outputs, x.shape[-1]])
     return [branch for branch in branches if branch.a.numel()]
-
-
-def _check_each_adapter(
-    name: str, value: Tensor, x: Tensor, dtype: torch.dtype, stacked: list[int | str]
-) -> None:
-    is_lone_number = not stacked and isinstance(value, Tensor) and value.dim() == 0
-    shape = [] if is_lone_number else stacked or [1]
-    check_tensor(name, value, x, (dtype,), shape, ", one for each adapter")
 
 
 def _describe(branch: LowRank) -> tuple[Any, ...]:
     """The fields of a `LinearBranch`, which Dynamo could not pass to `_plan`."""
-    a, b, scale, ranks = branch
-    constant = None if isinstance(scale, Tensor) else float(guard_scalar(scale))
-    return guard_scalar(a.shape[-2]), a.dtype, b.dtype, constant, ranks is not None
+    rank, scale, has_ranks = planned_fields(branch)
+    return rank, branch.a.dtype, branch.b.dtype, scale, has_ranks
 
 
 @functools.lru_cache(maxsize=REMEMBERED_CALLS)

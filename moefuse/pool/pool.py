@@ -1,6 +1,7 @@
 """`AdapterPool`."""
 
 import contextlib
+import math
 import os
 import threading
 from collections.abc import Collection, Iterator, Sequence
@@ -11,6 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from moefuse.ir.branch import MAX_RANK
+from moefuse.ir.linear import MOST_ADAPTERS
+from moefuse.ir.spec import MAX_SLOTS
 from moefuse.ops.lowrank import LowRank
 from moefuse.pool import assignment
 from moefuse.pool.assignment import NO_ADAPTER, Assignment, Batch
@@ -29,9 +33,11 @@ class _Requests(NamedTuple):
     batch: Batch
 
 
-def _check_count(name: str, value: object) -> None:
+def _check_count(name: str, value: object, most: float = math.inf) -> None:
     if not isinstance(value, int) or isinstance(value, bool) or value < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}")
+    if value > most:
+        raise ValueError(f"{name} must be at most {most}, got {value}")
 
 
 class AdapterPool:
@@ -59,8 +65,9 @@ class AdapterPool:
     ) -> None:
         if not isinstance(model, Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-        for name, count in (("slots", slots), ("max_rank", max_rank), ("max_tokens", max_tokens)):
-            _check_count(name, count)
+        _check_count("slots", slots, MOST_ADAPTERS)
+        _check_count("max_rank", max_rank, MAX_RANK // 2)  # gate and up may share a stack
+        _check_count("max_tokens", max_tokens, MAX_SLOTS)
         self.model = model = uncompiled(model)
         self.slots, self.max_rank = slots, max_rank
         check_attachable(model)

@@ -1,6 +1,5 @@
 """The pass over linear layers with low-rank branches."""
 
-import dataclasses
 import functools
 
 from torch.fx import Graph, Node
@@ -24,11 +23,8 @@ def _origin(node: Node) -> tuple[str, str, str]:
 
 
 def _called_directly(node: Node, options: Options) -> Finding:
-    """It has its own options, but keeps the backend's promise."""
     plan = read_linear_plan(str(node.args[1]))
-    if plan.options != Options():
-        invariant = options.batch_invariant or plan.options.batch_invariant
-        options = dataclasses.replace(plan.options, batch_invariant=invariant)
+    options = options.for_direct_call(plan.options)
     if options != plan.options:
         plan = plan_linear(plan.spec, describe(value_of(node).device, options.arch), options)
         node.update_arg(1, plan.to_json())
