@@ -42,7 +42,7 @@ FUSED = [
     Fused(Cut(32, 64, 128, 4, 6, thin=True, tma=True, lanes=128), FEW, FEW_PLAIN),
     Fused(Cut(64, 64, 128, 4, 5, thin=True, tma=True), SOME, FEW_PLAIN),
     Fused(Cut(128, 64, 64, 4, 6, thin=True, tma=True), SOME, PLAIN),
-    Fused(Cut(128, 128, 64, 4, 5, thin=True, tma=True), MORE, PLAIN),
+    Fused(Cut(128, 128, 64, 8, 5, thin=True, tma=True), MORE, PLAIN),
     # Only Hopper's instructions leave registers for this one.
     Fused(Cut(128, 256, 64, 8, 4, thin=True, tma=True), MANY, PLAIN),
 ]
@@ -56,7 +56,7 @@ SPLIT = [Cut(64, 64, 128, 4, 4, thin=True), Cut(64, 64, 64, 4, 6, thin=True)]
 EXPANDS = {
     1: Cut(16, 64, 64, 4, 1, thin=True, lanes=16),
     16: Cut(16, 64, 64, 4, 1, thin=True, lanes=256),
-    256: Cut(32, 64, 32, 4, 1, thin=True, lanes=256),
+    256: Cut(32, 64, 64, 4, 1, thin=True, lanes=128),
     math.inf: Cut(64, 128, 32, 4, 3),
 }
 
