@@ -34,9 +34,7 @@ class Verdict(NamedTuple):
     path: str  # of the module to replace or to blame
     line: str
     reason: str | None
-    call: tuple[Signature, int, Program] | None = (
-        None  # one that is proved, with its experts' count
-    )
+    call: tuple[Signature, int, Program] | None = None  # a proved one, with the number of experts
 
 
 def _judge(block: nn.Module, seen: list[Sighting], proofs: Proofs) -> list[Verdict]:
