@@ -12,7 +12,7 @@ from moefuse.ir.plan import Stage
 from moefuse.ir.sizes import power_of_two
 from moefuse.ir.spec import Pairing
 from moefuse.ir.strategy import Target
-from moefuse.ir.tactic import MAX_SHRINK_LANES, SLOT_COLUMNS, Shrink, Tile
+from moefuse.ir.tactic import SLOT_COLUMNS, Shrink, Tile, lanes_in_program
 
 
 def branches_on(layer: Layer, side: Side) -> Iterator[tuple[str, Branch, int]]:
@@ -92,7 +92,7 @@ def tile_expansion(layer: Layer, entry: Entry, side: Side) -> str:
 def _tile_shrink(layer: Layer, entry: Entry, side: Side, tile: Shrink) -> Body:
     spec, is_up = layer.spec, side.stage is Stage.UP
     order, lanes = layer.tensor(entry, "order"), lanes_on(layer, side)
-    block = min(MAX_SHRINK_LANES, power_of_two(lanes))
+    block = lanes_in_program(lanes)
     source = call(
         "Source",
         data=layer.tensor(entry, "x" if is_up else "mid"),

@@ -238,15 +238,13 @@ class Layer:
             shape = tuple(int(sympy.S(size).subs(T, EXAMPLE_TOKENS)) for size in sizes)
             if is_read_in_place(name):
                 examples[name] = f"random_tensor({shape}, {self.layouts[name].strides}, {dtype})"
+            elif name.endswith("_ranks"):
+                examples[name] = f"torch.ones({shape[0]}, dtype={dtype})"
             else:
-                fill = "zeros" if name == result else "randn"
+                fill = "randn" if dtype.is_floating_point and name != result else "zeros"
                 examples[name] = f"torch.{fill}({shape}, dtype={dtype})"
         id_dtype = self.layouts["ids"].dtype
         examples["ids"] = f"torch.randint({spec.experts}, (tokens, {spec.top_k})).to({id_dtype})"
-        for name in ("adapter_ids", "row_adapters", "down_tiles"):
-            examples[name] = examples.get(name, "").replace("randn", "zeros")
-        for name in filter(lambda name: name.endswith("_ranks"), tensors):
-            examples[name] = f"torch.ones({spec.adapters or 1}, dtype=torch.int32)"
         for name in ("order", "places", "tiles"):
             examples[name] = f'sorted_routing(ids, {spec.experts}, {self.tactic.rows})["{name}"]'
         return examples

@@ -208,20 +208,20 @@ IMPLEMENTATIONS: Shortcuts = {
     ROUTED_MOE: run_routed_moe,
     LORA_LINEAR: run_lora_linear,
 }
+_run_moe_untraced = torch.compiler.disable(run_moe)
 _run_linear_untraced = torch.compiler.disable(run_lora_linear)
 
 
-def call_lora_linear(operands: list[Tensor], plan: str) -> Tensor:
-    """`LORA_LINEAR`, without the dispatcher's cost where it would have nothing to do."""
-    is_direct = not torch.compiler.is_compiling() and would_reach_its_kernel(operands)
-    return (_run_linear_untraced if is_direct else LORA_LINEAR)(operands, plan)
-
-
-_run_moe_untraced = torch.compiler.disable(run_moe)
+def _skips_dispatcher(tensors: list[Tensor]) -> bool:
+    """To save its cost, where it would have nothing to do."""
+    return not torch.compiler.is_compiling() and would_reach_its_kernel(tensors)
 
 
 def call_moe(operands: Operands[Tensor], plan: str, extras: Sequence[Tensor] = ()) -> Tensor:
-    """`MOE`, without the dispatcher's cost where it would have nothing to do."""
     tensors = [each for each in (*operands, *extras) if each is not None]
-    is_direct = not torch.compiler.is_compiling() and would_reach_its_kernel(tensors)
-    return (_run_moe_untraced if is_direct else MOE)(*operands, plan, *([extras] if extras else []))
+    run = _run_moe_untraced if _skips_dispatcher(tensors) else MOE
+    return run(*operands, plan, *([extras] if extras else []))
+
+
+def call_lora_linear(operands: list[Tensor], plan: str) -> Tensor:
+    return (_run_linear_untraced if _skips_dispatcher(operands) else LORA_LINEAR)(operands, plan)

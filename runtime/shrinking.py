@@ -8,7 +8,7 @@ from moefuse.ir.plan import Regime
 from moefuse.ir.sizes import power_of_two
 from moefuse.ir.spec import MoeSpec
 from moefuse.ir.strategy import Finalize, Schedule
-from moefuse.ir.tactic import MAX_SHRINK_LANES, Shrink
+from moefuse.ir.tactic import MAX_SHRINK_LANES, Shrink, lanes_in_program
 
 # While rows are few, a program's time is its chain of loads, so its steps are deep.
 BY_SLOT = Shrink(rows=1, depth=1024)
@@ -38,7 +38,7 @@ def preferred(spec: MoeSpec, layouts: Layouts, regime: Regime, tokens: int) -> S
 
 
 def _lanes(spec: MoeSpec, down: bool) -> int:
-    return min(MAX_SHRINK_LANES, power_of_two(spec.lora_lanes(down)))
+    return lanes_in_program(spec.lora_lanes(down))
 
 
 def _staged_bytes(tile: Shrink, spec: MoeSpec, layouts: Layouts, down: bool) -> int:

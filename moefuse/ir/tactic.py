@@ -18,6 +18,11 @@ def sort_bins(experts: int) -> int:
     return max(32, power_of_two(experts))
 
 
+def lanes_in_program(lanes: int) -> int:
+    """Of a tiled shrink, for each adapter."""
+    return min(MAX_SHRINK_LANES, power_of_two(lanes))
+
+
 @dataclass(frozen=True)
 class Tile:
     """How one projection is cut into programs."""
