@@ -18,7 +18,7 @@ class TensorMap(NamedTuple):
 
 
 class CudaLaunch(NamedTuple):
-    parameters: tuple[str | int | TensorMap, ...]  # a name is "tokens", or that of a tensor
+    parameters: tuple[str | int | TensorMap, ...]  # a name is "tokens", a number's or a tensor's
     blocks: sympy.Expr  # of the token count
     threads: int
     shared_bytes: int = 0  # dynamic

@@ -28,6 +28,7 @@ EXAMPLE_TOKENS = 4
 class Parameter(NamedTuple):
     type: str  # Triton's, with ":16" after a pointer that is aligned
     argument: str  # the host expression that is passed for it
+    is_named: bool = True  # `bind` takes it; else it follows from the others
 
 
 @dataclass
@@ -40,7 +41,11 @@ class Entry:
     functions: list[str] = field(default_factory=list)  # printed from formulas
 
     def integer(self, name: str, argument: str) -> str:
-        self.parameters[name] = Parameter("i32", argument)
+        self.parameters[name] = Parameter("i32", argument, is_named=False)
+        return name
+
+    def number(self, name: str, kind: str) -> str:
+        self.parameters[name] = Parameter(kind, name)
         return name
 
     def pointer(self, name: str, dtype: torch.dtype, aligned: bool = True) -> str:
@@ -65,17 +70,17 @@ class Entry:
         contracts: bool = True,
     ) -> Kernel:
         """Print the file. `examples` makes each tensor that a kernel of this layer may take."""
-        tensors = [name for name, parameter in self.parameters.items() if parameter.type != "i32"]
+        named = [name for name, parameter in self.parameters.items() if parameter.is_named]
         types = {name: quoted(parameter.type) for name, parameter in self.parameters.items()}
         arguments = tuple_of([parameter.argument for parameter in self.parameters.values()])
         options = dict(num_warps=warps, num_stages=stages, launch_pdl=dependent_launch)
         options |= {} if contracts else dict(enable_fp_fusion=False)
-        made = dict.fromkeys(["ids", *tensors] if "ids" in examples else tensors)
+        made = dict.fromkeys(["ids", *named] if "ids" in examples else named)
         main = [
             'torch.set_default_device("cpu" if INTERPRETED else "cuda")',
             f"tokens = {EXAMPLE_TOKENS}",
             *(f"{name} = {examples[name]}" for name in made),
-            f"grid, arguments = {enclose('bind(', ['tokens', *tensors], ')')}",
+            f"grid, arguments = {enclose('bind(', ['tokens', *named], ')')}",
             f"{self.name}[grid](*arguments, **OPTIONS)",
             f'print("{result}:", {result}, sep="\\n")',
         ]
@@ -83,7 +88,7 @@ class Entry:
             *self.functions,
             f"@triton.jit\n{enclose(f'def {self.name}(', list(types), '):')}\n{indent(body)}",
             f"SIGNATURE = {call('dict', **types)}\nOPTIONS = {call('dict', **options)}",
-            enclose("def bind(", ["tokens", *tensors, "**_"], "):\n")
+            enclose("def bind(", ["tokens", *named, "**_"], "):\n")
             + indent('"""The grid and the arguments of a launch."""', f"grid = ({grid}, 1, 1)")
             + f"\n{indent(f'return grid, {arguments}')}",
             f'if __name__ == "__main__":\n{indent(*main)}',

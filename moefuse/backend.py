@@ -10,6 +10,9 @@ from moefuse import torch_internals
 from moefuse.ir.options import Options
 from moefuse.passes.fusion import fuse_layers
 from moefuse.runtime.operator import IMPLEMENTATIONS, warn_of_gradients
+from moefuse.runtime.step_operator import STEP, run_step
+
+SHORTCUTS = {**IMPLEMENTATIONS, STEP: run_step}
 
 
 def split_options(
@@ -57,7 +60,7 @@ class Backend:
             return torch_internals.compile_with_inductor(graph, inputs, settings)
         rewrite = functools.partial(fuse_layers, options=ours)
         return torch_internals.compile_with_inductor(
-            graph, inputs, settings, rewrite, repr(ours), IMPLEMENTATIONS
+            graph, inputs, settings, rewrite, repr(ours), SHORTCUTS
         )
 
     def reset(self) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import sys
 import threading
 from array import array
 from dataclasses import dataclass
@@ -107,6 +108,13 @@ def _config(shape: CudaLaunch) -> Any:
     return config
 
 
+def _word(number: float) -> int:
+    """A float is passed as fp32."""
+    if isinstance(number, float):
+        return int.from_bytes(array("f", [number]), sys.byteorder)
+    return number % 2**64
+
+
 class Launch(threading.local):
     """A kernel with its arguments laid out, so that a call only writes addresses over them.
 
@@ -124,9 +132,11 @@ class Launch(threading.local):
             if isinstance(each, TensorMap):
                 maps.append((index, each, *frame.locate(each.tensor)))
             elif isinstance(each, int):
-                words[index] = each
+                words[index] = _word(each)
             elif each == "tokens":
                 words[index] = frame.tokens
+            elif each in frame.numbers:
+                words[index] = _word(frame.numbers[each])
             else:
                 places.append((index, *frame.locate(each)))
         self.stream = 0

@@ -1,7 +1,7 @@
 """Running a plan on generated kernels."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Generic, TypeVar
 
@@ -14,6 +14,7 @@ from moefuse.codegen.launch import Kernel
 from moefuse.codegen.layer import Layer
 from moefuse.codegen.schedules import generate
 from moefuse.ir.chunks import largest_chunk, split
+from moefuse.ir.decoding import Step
 from moefuse.ir.device import Device, describe
 from moefuse.ir.layout import ALIGNMENT, Layout, Layouts
 from moefuse.ir.linear import LinearPlan
@@ -41,7 +42,7 @@ from moefuse.torch_internals import matmul_precision
 
 REMEMBERED_CALLS = 4096
 
-Program = TypeVar("Program", Plan, Router, LinearPlan)
+Program = TypeVar("Program", Plan, Router, LinearPlan, Step)
 
 
 @functools.cache
@@ -123,13 +124,17 @@ Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 class Executor(Generic[Program]):
-    """Runs a plan or a router, with one launcher for each kind of call."""
+    """Runs a plan, a router or a step, with one launcher for each kind of call."""
 
     def __init__(
-        self, program: Program, prepare: Callable[[Program, dict[str, Tensor]], CallLauncher]
+        self,
+        program: Program,
+        operand_names: Iterable[str],
+        prepare: Callable[[Program, dict[str, Tensor]], CallLauncher],
+        needs_copy: Callable[[str, Tensor], bool] = needs_copy,
     ) -> None:
         self.program: Program = program
-        self.operand_names = list(program.operand_shapes(0))
+        self.operand_names, self._needs_copy = list(operand_names), needs_copy
         self._prepare: Callable[[Program, dict[str, Tensor]], CallLauncher] = prepare
         self._runs: dict[Hashable, Run] = {}
 
@@ -148,7 +153,7 @@ class Executor(Generic[Program]):
         return run(operands)
 
     def _first_of_its_kind(self, tensors: dict[str, Tensor]) -> Run:
-        copied = [needs_copy(*each) for each in tensors.items()]
+        copied = [self._needs_copy(*each) for each in tensors.items()]
         if not any(copied):
             return self._prepare(self.program, tensors).run
 

@@ -20,6 +20,7 @@ class Work(NamedTuple):
     kernels: Sequence[Kernel]
     workspace: Workspace
     prelude: Callable[[Values], object] | None = None  # torch's own work, ahead of the kernels
+    numbers: Mapping[str, float] = {}
 
 
 class _Loaded(NamedTuple):
@@ -35,7 +36,7 @@ class CallLauncher:
         self,
         operands: Mapping[str, Tensor],
         shapes_at_no_tokens: Mapping[str, tuple[int, ...]],
-        results: Mapping[str, tuple[tuple[int, int], torch.dtype]],
+        results: Mapping[str, tuple[tuple[int, ...], torch.dtype]],
         chunks: Sequence[range],
         work_for: Callable[[int], Work],
         arch: int,
@@ -57,8 +58,9 @@ class CallLauncher:
         examples += [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in made]
 
         def loaded(tokens: int, work: Work) -> _Loaded:
-            frame = Frame(tokens, positions, work.workspace.views)
-            example = Values(frame, self._rows(examples, range(tokens)), ())
+            frame = Frame(tokens, positions, work.workspace.views, work.numbers)
+            tensors = examples if len(chunks) == 1 else self._rows(examples, range(tokens))
+            example = Values(frame, tensors, ())
             with torch.cuda.device(self._gpu if self._gpu is not None else -1):
                 kernels = [load(each, arch, self._gpu).bind(example) for each in work.kernels]
             return _Loaded(frame, kernels, work.prelude)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -69,11 +70,13 @@ class _CudaKernel:
 class _InterpretedKernel:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.module = kernel, _module_of(kernel)
+        self.names = inspect.getfullargspec(self.module.bind).args[1:]
 
     def arguments(self, values: Values) -> tuple[tuple[int, ...], tuple[Any, ...]]:
         """And before them the grid."""
-        names = [name for name, kind in self.module.SIGNATURE.items() if kind != "i32"]
-        return self.module.bind(values.frame.tokens, *[values[name] for name in names])
+        numbers = values.frame.numbers
+        named = [numbers[name] if name in numbers else values[name] for name in self.names]
+        return self.module.bind(values.frame.tokens, *named)
 
     def bind(self, example: Values) -> LoadedKernel:
         return LoadedKernel(self.kernel.name, self._run, self.kernel.on_side_stream)

@@ -48,17 +48,17 @@ def needs_gradients(*tensors: Tensor | None) -> bool:
 
 @functools.cache
 def _executor(plan: str) -> Executor[Plan]:
-    return Executor(Plan.from_json(plan), Launcher)
+    return Executor(read := Plan.from_json(plan), read.operand_shapes(0), Launcher)
 
 
 @functools.cache
 def _router_executor(router: str) -> Executor[Router]:
-    return Executor(Router.from_json(router), RouterLauncher)
+    return Executor(read := Router.from_json(router), read.operand_shapes(0), RouterLauncher)
 
 
 @functools.cache
 def _linear_executor(plan: str) -> Executor[LinearPlan]:
-    return Executor(LinearPlan.from_json(plan), LinearLauncher)
+    return Executor(read := LinearPlan.from_json(plan), read.operand_shapes(0), LinearLauncher)
 
 
 def reload_tactics() -> None:
@@ -177,7 +177,7 @@ def _infer_routed(operands: list[Tensor], plan: str) -> list[Tensor]:
 _library = torch.library.Library("moefuse", "DEF")
 
 
-def _register(schema: str, run: Callable[..., Any], infer: Callable[..., Any]) -> Any:
+def register(schema: str, run: Callable[..., Any], infer: Callable[..., Any]) -> Any:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     untraced = torch.compiler.disable(run)  # after a graph break, Dynamo would trace the launcher
     _library.impl(name, untraced, "CPU")
@@ -188,18 +188,18 @@ def _register(schema: str, run: Callable[..., Any], infer: Callable[..., Any]) -
     return getattr(torch.ops.moefuse, name).default
 
 
-MOE = _register(
+MOE = register(
     "moe(Tensor x, Tensor ids, Tensor up, Tensor down, Tensor? weights, Tensor? gate, "
     "Tensor? up_bias, Tensor? gate_bias, Tensor? down_bias, Tensor? scalars, str plan, "
     "Tensor[]? extras=None) -> Tensor",
     run_moe,
     _infer_result,
 )
-ROUTE = _register("route(Tensor[] operands, str router) -> Tensor[]", run_route, _infer_routing)
-ROUTED_MOE = _register(
+ROUTE = register("route(Tensor[] operands, str router) -> Tensor[]", run_route, _infer_routing)
+ROUTED_MOE = register(
     "routed_moe(Tensor[] operands, str plan) -> Tensor[]", run_routed_moe, _infer_routed
 )
-LORA_LINEAR = _register(
+LORA_LINEAR = register(
     "lora_linear(Tensor[] operands, str plan) -> Tensor", run_lora_linear, _infer_linear
 )
 IMPLEMENTATIONS: Shortcuts = {
@@ -212,16 +212,16 @@ _run_moe_untraced = torch.compiler.disable(run_moe)
 _run_linear_untraced = torch.compiler.disable(run_lora_linear)
 
 
-def _skips_dispatcher(tensors: list[Tensor]) -> bool:
+def skips_dispatcher(tensors: list[Tensor]) -> bool:
     """To save its cost, where it would have nothing to do."""
     return not torch.compiler.is_compiling() and would_reach_its_kernel(tensors)
 
 
 def call_moe(operands: Operands[Tensor], plan: str, extras: Sequence[Tensor] = ()) -> Tensor:
     tensors = [each for each in (*operands, *extras) if each is not None]
-    run = _run_moe_untraced if _skips_dispatcher(tensors) else MOE
+    run = _run_moe_untraced if skips_dispatcher(tensors) else MOE
     return run(*operands, plan, *([extras] if extras else []))
 
 
 def call_lora_linear(operands: list[Tensor], plan: str) -> Tensor:
-    return (_run_linear_untraced if _skips_dispatcher(operands) else LORA_LINEAR)(operands, plan)
+    return (_run_linear_untraced if skips_dispatcher(operands) else LORA_LINEAR)(operands, plan)

@@ -18,6 +18,7 @@ class Frame(NamedTuple):
     tokens: int
     positions: Mapping[str, int]
     views: Mapping[str, View]
+    numbers: Mapping[str, float] = {}  # that kernels take by name, besides `tokens`
 
     def locate(self, name: str) -> tuple[int, int]:
         """The position of the tensor that holds it, and how many bytes into that it starts."""

@@ -4,5 +4,17 @@ from moefuse.ops.activations import biased_swiglu
 from moefuse.ops.experts import moe
 from moefuse.ops.linear import lora_linear
 from moefuse.ops.lowrank import LowRank
+from moefuse.ops.rejection import rejection_sample, rejection_sample_logits
+from moefuse.ops.sampling import filter_logits, random_sample, sample
 
-__all__ = ["LowRank", "biased_swiglu", "lora_linear", "moe"]
+__all__ = [
+    "LowRank",
+    "biased_swiglu",
+    "filter_logits",
+    "lora_linear",
+    "moe",
+    "random_sample",
+    "rejection_sample",
+    "rejection_sample_logits",
+    "sample",
+]

@@ -1,0 +1,5 @@
+"""The kernels of the steps of decoding. Importing a step's module registers it with `lower`."""
+
+from moefuse.codegen.decoding.call import StepCall, lower
+
+__all__ = ["StepCall", "lower"]
