@@ -19,7 +19,7 @@ class TensorMap(NamedTuple):
 
 class CudaLaunch(NamedTuple):
     parameters: tuple[str | int | TensorMap, ...]  # a name is "tokens", a number's or a tensor's
-    blocks: sympy.Expr  # of the token count
+    blocks: sympy.Expr  # of the token count, and of numbers by name
     threads: int
     shared_bytes: int = 0  # dynamic
     cooperative: bool = False

@@ -9,13 +9,14 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy
+import sympy
 import triton
 from triton.runtime.cache import get_cache_manager
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moefuse.codegen.assembler import compile_entry, import_file
 from moefuse.codegen.launch import CudaLaunch, Kernel, TensorMap
-from moefuse.ir.sizes import as_function
+from moefuse.ir.sizes import T, as_function
 from moefuse.runtime.driver import CudaFunction, Launch, cubin_of
 from moefuse.runtime.values import Values
 
@@ -56,13 +57,16 @@ class _CudaKernel:
     def __init__(self, kernel: Kernel, arch: int, device_index: int) -> None:
         assert kernel.cuda
         self.kernel, self.shape = kernel, kernel.cuda
-        self.blocks = as_function(kernel.cuda.blocks)
+        self.sizes = list(sympy.sympify(kernel.cuda.blocks).free_symbols - {T})
+        self.blocks = as_function(kernel.cuda.blocks, *self.sizes)
         cubin = cubin_of(kernel, arch)
         self.function = CudaFunction(cubin, kernel.name, self.shape.shared_bytes, device_index)
 
     def bind(self, example: Values) -> LoadedKernel:
         """For calls with the frame of this one."""
-        blocks = self.blocks(example.frame.tokens)
+        blocks = self.blocks(
+            example.frame.tokens, *(example.frame.numbers[size.name] for size in self.sizes)
+        )
         launch = Launch(self.function, self.shape._replace(blocks=blocks), example.frame)
         return LoadedKernel(self.kernel.name, launch, self.kernel.on_side_stream)
 

@@ -51,6 +51,10 @@ class StepCall:
         given = {name: layout.dtype for name, layout in self.layouts.items()}
         return given | {name: dtype for name, (dtype, _) in self._made.items()}
 
+    @property
+    def await_inputs(self) -> str:
+        return f"await_inputs({self.gpu.has_dependent_launch})"
+
     def is_aligned(self, name: str) -> bool:
         return name not in self.layouts or self.layouts[name].aligned
 

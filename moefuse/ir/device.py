@@ -23,6 +23,10 @@ class Device:
     def has_dependent_launch(self) -> bool:
         return self.arch >= 90
 
+    @property
+    def has_clusters(self) -> bool:
+        return self.arch >= 90
+
     def matrix_rate(self, dtype: torch.dtype) -> float:
         """FLOPs per microsecond. Exact fp32 products run outside the tensor cores."""
         return self.flops_per_us / (16 if dtype is torch.float32 else 1)

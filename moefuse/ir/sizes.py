@@ -38,9 +38,9 @@ def parse_size(text: str) -> sympy.Expr:
     return build(ast.parse(text, mode="eval").body)
 
 
-def as_function(expression: Any) -> Callable[[int], Any]:
-    """Compile an expression, or nested lists of them, to a quick function of the token count."""
-    return sympy.lambdify(T, expression, "math", docstring_limit=0)
+def as_function(expression: Any, *others: sympy.Symbol) -> Callable[..., Any]:
+    """Compile an expression, or nested lists of them, to a quick function of T and the others."""
+    return sympy.lambdify([T, *others], expression, "math", docstring_limit=0)
 
 
 def power_of_two(size: int) -> int:

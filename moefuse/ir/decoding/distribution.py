@@ -88,9 +88,10 @@ class Distribution:
         }
 
     def buffers(self, name: str, rows: Any, vocabulary: int) -> Shapes:
-        """`Summary` in the kernels describes the last."""
+        """`Logits` in the kernels describes them."""
         by_group = (torch.float32, (rows, group_count(vocabulary)))
-        made = {"maxima": by_group, "masses": by_group, "summaries": (torch.float32, (rows, 4))}
+        made = dict.fromkeys(("maxima", "sums", "masses"), by_group)
+        made["summaries"] = (torch.float32, (rows, 4))
         return {} if self.probabilities else {f"{name}_{key}": each for key, each in made.items()}
 
     def __str__(self) -> str:
