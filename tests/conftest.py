@@ -1,4 +1,6 @@
+import functools
 import os
+import shutil
 
 import pytest
 import torch
@@ -8,7 +10,8 @@ if not torch.cuda.is_available():
 
 from moefuse import torch_internals
 from moefuse.ir.spec import MoeSpec
-from moefuse.runtime import executor, launcher, loader, operator
+from moefuse.runtime import decoding, executor, launcher, loader, operator, step_operator
+from tests.emulation import Emulated
 
 
 def pytest_runtest_setup(item):
@@ -112,3 +115,21 @@ def ran(monkeypatch, by_definition):
 
     monkeypatch.setattr(operator, "_evaluate", recording)
     return calls
+
+
+@pytest.fixture(params=["definition", "triton", "cuda"])
+def way(request, monkeypatch, tmp_path_factory):
+    """The options of a step of decoding. Without a GPU, the CUDA kernel is emulated."""
+    if request.param == "definition":
+        if torch.cuda.is_available():
+            pytest.skip("a GPU runs the kernels")
+        monkeypatch.setattr(operator, "interpreting", lambda: False)
+    elif request.param == "cuda" and not torch.cuda.is_available():
+        if not shutil.which("g++"):
+            pytest.skip("emulating CUDA needs g++")
+        emulated = functools.partial(Emulated, folder=tmp_path_factory.getbasetemp())
+        monkeypatch.setattr(decoding, "interpreting", lambda: False)
+        monkeypatch.setattr(loader, "_CudaKernel", lambda kernel, *_: emulated(kernel))
+    step_operator._executor.cache_clear()
+    yield {"target": "triton"} if request.param == "triton" else {}
+    step_operator._executor.cache_clear()
