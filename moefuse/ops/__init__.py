@@ -1,6 +1,9 @@
 """Operators to call directly, in eager or compiled code."""
 
 from moefuse.ops.activations import biased_swiglu
+from moefuse.ops.eagle_accept import eagle_accept
+from moefuse.ops.eagle_decode import eagle_decode
+from moefuse.ops.eagle_prepare import eagle_prepare
 from moefuse.ops.experts import moe
 from moefuse.ops.linear import lora_linear
 from moefuse.ops.lowrank import LowRank
@@ -10,6 +13,9 @@ from moefuse.ops.sampling import filter_logits, random_sample, sample
 __all__ = [
     "LowRank",
     "biased_swiglu",
+    "eagle_accept",
+    "eagle_decode",
+    "eagle_prepare",
     "filter_logits",
     "lora_linear",
     "moe",
