@@ -80,7 +80,7 @@ def prefetch(pointers: tl.tensor) -> None:
 @triton.jit
 def count_bits(word: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        return tl.sum((word >> tl.arange(0, 32)) & 1)
+        return tl.sum((tl.expand_dims(word, -1) >> tl.arange(0, 32)) & 1, -1)
     else:
         return libdevice.popc(word)
 
