@@ -113,10 +113,10 @@ def test_garbage_stays_within_bounds_and_each_result_is_written(case, guarded, r
         for name, each in result._asdict().items():
             assert each is None or (each.view(torch.int32) != UNWRITTEN).all(), name
         if case == "first":
-            assert 0 <= result.hidden_states_indices.min()
+            assert result.hidden_states_indices.min() >= 0
             assert result.hidden_states_indices.max() < len(given["input_ids"])
         if operator is ops.eagle_prepare:
-            assert 1 <= result.last_token_indices.min()
+            assert result.last_token_indices.min() >= 1
             assert result.last_token_indices.max() <= len(result.output_ids)
         if operator is ops.eagle_accept:
             assert -1 <= result.accepted_tokens.min() <= result.accepted_tokens.max() < VOCABULARY
