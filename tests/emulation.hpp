@@ -23,12 +23,16 @@ using uint32 = unsigned;
 using uint64 = unsigned long long;
 struct bfloat16 { unsigned short bits; };
 template <class A, class B> constexpr bool same_type = std::is_same_v<A, B>;
+constexpr int BLOCK = 512;
 constexpr uint32 WHOLE_WARP = ~0u;
 constexpr int ceil_div(int size, int step) { return (size + step - 1) / step; }
 
 float __uint_as_float(uint32 bits) { return std::bit_cast<float>(bits); }
 uint32 __float_as_uint(float value) { return std::bit_cast<uint32>(value); }
 uint32 __float2uint_rn(float value) { return std::llrint(value); }
+int __ffs(uint32 bits) { return std::countr_zero(bits) + 1; }
+int __clzll(uint64 bits) { return std::countl_zero(bits); }
+float minimum(float a, float b) { return a > b ? b : a; }
 float quick_exp(float x) { return std::exp(x); }
 float widen(float value) { return value; }
 float widen(bfloat16 value) { return __uint_as_float(value.bits << 16); }
@@ -42,7 +46,7 @@ void await_earlier_kernel() {}
 void start_next_kernel() {}
 
 struct Barrier { int arrived = 0, round = 0; };
-struct Block { Barrier barrier, warps[32]; uint32 words[2][1024]; alignas(16) char shared[1 << 17]; };
+struct Block { Barrier barrier, warps[32]; uint32 words[2][BLOCK]; alignas(16) char shared[1 << 17]; };
 struct Thread { ucontext_t context; Barrier* awaited; int round; bool is_done; };
 
 struct { int x; } threadIdx, blockIdx;
@@ -57,8 +61,8 @@ void wait_at(Barrier& barrier, int threads) {
     if (++barrier.arrived == threads) barrier.arrived = 0, ++barrier.round;
     swapcontext(&running->context, &scheduler);
 }
-void __syncthreads() { wait_at(own_block().barrier, 1024); }
-void meet_cluster() { wait_at(cluster, 1024 * blocks.size()); }
+void __syncthreads() { wait_at(own_block().barrier, BLOCK); }
+void meet_cluster() { wait_at(cluster, BLOCK * blocks.size()); }
 
 const uint32* share_in_warp(uint32 word) {
     Barrier& warp = own_block().warps[threadIdx.x / 32];
@@ -81,7 +85,7 @@ int __syncthreads_count(bool is_set) {
     __syncthreads();
     own_block().words[0][threadIdx.x] = is_set;
     __syncthreads();
-    int count = std::count(own_block().words[0], own_block().words[0] + 1024, 1);
+    int count = std::count(own_block().words[0], own_block().words[0] + BLOCK, 1);
     __syncthreads();
     return count;
 }
@@ -96,8 +100,8 @@ std::function<void()> kernel;
 // Gives false for a deadlock.
 bool emulate(int grid, int cluster_size) {
     constexpr int STACK = 1 << 15;
-    std::vector<Thread> threads(1024 * cluster_size);
-    static char stacks[8 * 1024][STACK];
+    std::vector<Thread> threads(BLOCK * cluster_size);
+    static char stacks[8 * BLOCK][STACK];
     for (int first = 0; first < grid; first += cluster_size) {
         blocks.assign(cluster_size, {});
         for (Block& block : blocks) memset(block.shared, 0xff, sizeof block.shared);
@@ -116,7 +120,7 @@ bool emulate(int grid, int cluster_size) {
                         running = &threads[n];
                         if (running->is_done) continue;
                         if (running->awaited && running->awaited->round == running->round) continue;
-                        threadIdx.x = n % 1024, blockIdx.x = first + n / 1024, moved = again = true;
+                        threadIdx.x = n % BLOCK, blockIdx.x = first + n / BLOCK, moved = again = true;
                         swapcontext(&scheduler, &running->context);
                     }
         for (Thread& thread : threads)

@@ -13,7 +13,7 @@ from moefuse.codegen.launch import CudaLaunch, Kernel
 from moefuse.codegen.printer import enclose, indent
 from moefuse.ir.decoding.distribution import Given
 
-THREADS = 1024
+THREADS = 512
 SCRATCH_BYTES = 86 * 1024
 LARGEST_CLUSTER = 8  # that every GPU with clusters has
 SHARED_GROUPS = 128  # a block reads so many at once, so a shorter row is never shared

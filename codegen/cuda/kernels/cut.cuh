@@ -39,7 +39,7 @@ template <class Rules> struct Cut {
                 atomicAdd(search.scratch.bins + search.row.bin_of(logit),
                           search.weight_of(logit, goal.by_mass));
         const int bin = search.cross({false}, [&](uint32) { return goal.weight; }).bin;
-        return bin < 0 ? LAST_KEY : uint64(bin) << BIN_SHIFT | LAST_KEY >> DIGIT_BITS;
+        return bin < 0 ? LAST_KEY : search.row.window_of(bin).last;
     }
 
     // Gives whether this block has a part in the row.
@@ -47,10 +47,10 @@ template <class Rules> struct Cut {
         bool is_live[PER_THREAD];
         int count = 0;
         for (int each = 0; each < PER_THREAD; ++each) {
-            is_live[each] = maxima[each] >= -LARGEST && search.row.key_of(maxima[each], 0) <= last;
+            is_live[each] = maxima[each] >= fmaxf(logit_in(last), -LARGEST);
             if (Rules::BLOCKS > 1) count += __syncthreads_count(is_live[each]);
         }
-        search.team.together = count > 32 * IN_FLIGHT;
+        search.team.together = count > WARPS * IN_FLIGHT;
         if (member && !search.team.together) return false;
         for (int each = 0; each < PER_THREAD; ++each)
             if (is_live[each] && owns(group_of(each)))
@@ -62,17 +62,17 @@ template <class Rules> struct Cut {
     // Writes the masses of the groups. The first block gets their total.
     __device__ float weigh_kept(float cut, int last_rank) const {
         Scratch& scratch = search.scratch;
-        search.for_each_strip([&](int group, int start, typename Row::Entries entries) {
+        search.for_each_batch([&](const auto& batch) {
             float mass = 0;
-#pragma unroll
-            for (int entry = 0; entry < Row::PER_LANE; ++entry) {
-                int token = Row::token_of(start, entry);
-                float logit = search.row.logit_of(entries.each[entry], token);
-                if (logit > cut || (logit == cut && Row::token_by_rank(token) <= last_rank))
-                    mass += search.row.mass_of(logit);
-            }
-            mass = sum_lanes(mass);
-            if (own_lane() == 0) scratch.kept[group] += mass;
+            auto add = [&](int, int token, float logit) {
+                bool is_kept = (logit > cut) | ((logit == cut) & (Row::token_by_rank(token) <= last_rank));
+                mass += is_kept ? search.row.mass_of(logit) : 0;
+            };
+            search.for_each_logit(batch, add, [&](int strip) {
+                mass = sum_lanes(mass);
+                if (own_lane() == 0) scratch.kept[search.start_of(batch, strip) / Rules::GROUP] += mass;
+                mass = 0;
+            });
         });
         __syncthreads();
         for (int each = 0; each < PER_THREAD; ++each)

@@ -7,17 +7,22 @@
 
 #include "ranking.cuh"
 
-constexpr int MAX_GROUPS = 2 * THREADS, LISTED = 4096, FEW = 128;
-constexpr int IN_FLIGHT = 4;  // groups that a warp reads at once
+constexpr int MAX_GROUPS = BINS, LISTED = 4096, FEW = 128;
+constexpr int IN_FLIGHT = 128 / WARPS;  // groups that a warp reads at once
 
 struct Crossing {
     int bin;      // negative if the goal is out of reach
     uint32 left;  // of the goal, at the start of that bin
 };
 
+struct alignas(BINS / THREADS * 4) OwnBins {
+    static constexpr int COUNT = BINS / THREADS;
+    uint32 each[COUNT];
+};
+
 struct Scratch {
     uint64 list[LISTED], found[LISTED], answer;
-    alignas(8) uint32 bins[BINS];
+    alignas(OwnBins) uint32 bins[BINS];
     uint32 weights[FEW], warp_weights[32];
     float kept[MAX_GROUPS], by_warp[3][32];
     short live[MAX_GROUPS];
@@ -36,11 +41,16 @@ template <class Rules> struct Search {
     using Row = Ranking<Rules>;
     static constexpr uint32 WHOLE_MASS = 1u << 31;
 
+    struct Batch {
+        int place, offset, strips;  // its first in the list of live groups, and where in a group
+        typename Row::Entries entries[IN_FLIGHT];
+    };
+
     Scratch& scratch;
     Row row;
     float per_mass;  // makes the row's mass WHOLE_MASS
     Team<Rules::BLOCKS> team = {false};
-    uint64 listed_first = 1, listed_last = 0;
+    Window listed_window = Window{1, 0};
     int listed = 0;
 
     static __device__ uint32 portion(float share, uint32 whole) {
@@ -56,109 +66,129 @@ template <class Rules> struct Search {
         return by_mass ? __float2uint_rn(row.mass_of(logit) * per_mass) : 1;
     }
 
-    // Calls take(group, first token, entries) for each strip of this block's live groups.
-    template <class Take> __device__ void for_each_strip(Take take) const {
+    // Calls take(batch) with several strips of this block's live groups at a time.
+    template <class Take> __device__ void for_each_batch(Take take) const {
         const int count = scratch.live_count;
 #pragma unroll 1
-        for (int start = threadIdx.x / 32; start < count; start += 32 * IN_FLIGHT) {
+        for (int place = threadIdx.x / 32; place < count; place += WARPS * IN_FLIGHT) {
+#pragma unroll 1
             for (int offset = 0; offset < Rules::GROUP; offset += Row::STRIP) {
-                typename Row::Entries entries[IN_FLIGHT];
-                int groups[IN_FLIGHT];
+                Batch batch = {place, offset, ceil_div(count - place, WARPS)};
 #pragma unroll
-                for (int each = 0; each < IN_FLIGHT; ++each) {
-                    groups[each] = scratch.live[min(start + 32 * each, count - 1)];
-                    entries[each] = row.read(groups[each] * Rules::GROUP + offset);
-                }
-#pragma unroll
-                for (int each = 0; each < IN_FLIGHT; ++each)
-                    if (start + 32 * each < count)
-                        take(groups[each], groups[each] * Rules::GROUP + offset, entries[each]);
+                for (int strip = 0; strip < IN_FLIGHT; ++strip)
+                    if (strip < batch.strips) batch.entries[strip] = row.read(start_of(batch, strip));
+                take(batch);
             }
         }
     }
 
-    __device__ bool is_listed(uint64 first, uint64 last) const {
-        return listed_first <= first && last <= listed_last;
+    __device__ int start_of(const Batch& batch, int strip) const {
+        return scratch.live[batch.place + WARPS * strip] * Rules::GROUP + batch.offset;
     }
 
-    template <class Take> __device__ void for_each_key(uint64 first, uint64 last, Take take) const {
-        auto offer = [&](uint64 key, float logit) {
-            if (key - first <= last - first) take(key, logit);
-        };
-        if (is_listed(first, last)) {
-            for (int place = threadIdx.x; place < listed; place += THREADS)
-                offer(scratch.list[place], logit_in(scratch.list[place]));
-            return;
-        }
-        const uint32 first_bin = first >> BIN_SHIFT, bins = (last >> BIN_SHIFT) - first_bin;
-        for_each_strip([&](int, int start, typename Row::Entries entries) {
+    // Calls take(number, token, logit) for each of this lane's tokens, and end(strip).
+    template <class Take, class End>
+    __device__ void for_each_logit(const Batch& batch, Take take, End end) const {
+#pragma unroll
+        for (int strip = 0; strip < IN_FLIGHT; ++strip) {
+            if (strip >= batch.strips) return;
 #pragma unroll
             for (int entry = 0; entry < Row::PER_LANE; ++entry) {
-                int token = Row::token_of(start, entry);
-                float logit = row.logit_of(entries.each[entry], token);
-                if (row.bin_of(logit) - first_bin <= bins && logit >= -LARGEST)
-                    offer(row.key_of(logit, Row::token_by_rank(token)), logit);
+                int token = Row::token_of(start_of(batch, strip), entry);
+                take(strip * Row::PER_LANE + entry, token,
+                     row.logit_of(batch.entries[strip].each[entry], token));
+            }
+            end(strip);
+        }
+    }
+
+    // Few tokens are near a window. So a lane first marks its own, and then reads only those again.
+    template <class Take> __device__ void for_each_key(Window window, Take take) const {
+        auto offer = [&](uint64 key) {
+            if (window.holds(key)) take(key);
+        };
+        if (listed_window.holds(window)) {
+            for (int place = threadIdx.x; place < listed; place += THREADS)
+                offer(scratch.list[place]);
+            return;
+        }
+        const float high = fminf(logit_in(window.first), LARGEST);
+        const float low = fmaxf(logit_in(window.last), -LARGEST);
+        for_each_batch([&](const Batch& batch) {
+            uint32 marks = 0;
+            auto mark = [&](int bit, int, float logit) {
+                if (low <= logit && logit <= high) marks |= 1u << bit;
+            };
+            for_each_logit(batch, mark, [](int) {});
+            for (; marks; marks &= marks - 1) {
+                int bit = __ffs(marks) - 1;
+                int token = Row::token_of(start_of(batch, bit / Row::PER_LANE), bit % Row::PER_LANE);
+                offer(row.key_of(row.logit_of(row.data[token], token), Row::token_by_rank(token)));
             }
         });
     }
 
     // Gives every block of the team all the keys of the window, if they fit.
-    __device__ void gather(uint64 first, uint64 last) {
-        const Team<Rules::BLOCKS> finders = {team.together && !is_listed(first, last)};
-        for_each_key(first, last, [&](uint64 key, float) {
+    __device__ void gather(Window window) {
+        const Team<Rules::BLOCKS> finders = {team.together && !listed_window.holds(window)};
+        for_each_key(window, [&](uint64 key) {
             int place = atomicAdd(&scratch.found_count, 1);
             if (place < LISTED) scratch.found[place] = key;
         });
         finders.meet();
-        int counts[Rules::BLOCKS];
-        listed = 0;
-#pragma unroll
-        for (int member = 0; member < Rules::BLOCKS; ++member) {
-            bool exists = member < finders.size();
-            listed += counts[member] = exists ? *finders.of_member(&scratch.found_count, member) : 0;
-        }
-        const bool fits = listed <= LISTED;
-        for (int place = threadIdx.x; fits && place < listed; place += THREADS) {
-            int finder = 0, own = place;
-#pragma unroll
-            for (int member = 0; member + 1 < Rules::BLOCKS; ++member)
-                if (finder == member && own >= counts[member]) own -= counts[member], ++finder;
-            scratch.list[place] = *finders.of_member(scratch.found + own, finder);
-        }
+        // Each block's finds are copied by warps of their own.
+        const int finder = threadIdx.x / 32 % finders.size(), copiers = THREADS / finders.size();
+        const uint32 count =
+            own_lane() < finders.size() ? *finders.of_member(&scratch.found_count, own_lane()) : 0;
+        const int start = __reduce_add_sync(WHOLE_WARP, own_lane() < finder ? count : 0);
+        const int found = __reduce_add_sync(WHOLE_WARP, own_lane() == finder ? count : 0);
+        listed = __reduce_add_sync(WHOLE_WARP, count);
+        listed_window = listed <= LISTED ? window : Window{1, 0};
+        const uint64* finds = finders.of_member(scratch.found, finder);
+        if (listed <= LISTED)
+            for (int n = threadIdx.x / 32 / finders.size() * 32 + own_lane(); n < found; n += copiers)
+                scratch.list[start + n] = finds[n];
         finders.meet();
         if (threadIdx.x == 0) scratch.found_count = 0;
-        listed_first = fits ? first : 1, listed_last = fits ? last : 0;
     }
 
     // Sums the members' histograms, and empties them. `aim` makes the goal of the whole weight.
     template <class Aim> __device__ Crossing cross(Team<Rules::BLOCKS> members, Aim aim) const {
-        uint64* pair = reinterpret_cast<uint64*>(scratch.bins) + threadIdx.x;
+        OwnBins* place = reinterpret_cast<OwnBins*>(scratch.bins) + threadIdx.x;
         members.meet();
-        uint64 both = 0;
+        OwnBins bins = *members.of_member(place, 0);
+        if (members.size() > 1) {
 #pragma unroll
-        for (int member = 0; member < Rules::BLOCKS; ++member)
-            if (member < members.size()) both += *members.of_member(pair, member);
-        const uint32 even = both, own = even + (both >> 32), through = running_sum(own);
+            for (int member = 1; member < Rules::BLOCKS; ++member) {
+                const OwnBins more = *members.of_member(place, member);
+                for (int bin = 0; bin < OwnBins::COUNT; ++bin) bins.each[bin] += more.each[bin];
+            }
+        }
+        uint32 own = 0;
+        for (uint32 weight : bins.each) own += weight;
+        const uint32 through = running_sum(own);
         if (own_lane() == 31) scratch.warp_weights[threadIdx.x / 32] = through;
         members.meet();
-        *pair = 0;
-        const uint32 each = scratch.warp_weights[own_lane()];
+        *place = {};
+        const uint32 each = own_lane() < WARPS ? scratch.warp_weights[own_lane()] : 0;
         const uint32 whole = __reduce_add_sync(WHOLE_WARP, each), goal = aim(whole);
-        const uint32 ahead =
+        uint32 ahead =
             __reduce_add_sync(WHOLE_WARP, own_lane() < threadIdx.x / 32 ? each : 0) + through - own;
-        if (ahead < goal && goal <= ahead + own) {
-            bool is_odd = goal > ahead + even;
-            scratch.crossing = {int(2 * threadIdx.x + is_odd), goal - ahead - is_odd * even};
-        }
+        if (ahead < goal && goal <= ahead + own)
+            for (int bin = 0; bin < OwnBins::COUNT; ahead += bins.each[bin++])
+                if (ahead < goal)
+                    scratch.crossing = {int(threadIdx.x * OwnBins::COUNT + bin), goal - ahead};
         __syncthreads();
         return 0 < goal && goal <= whole ? scratch.crossing : Crossing{-1, 0};
     }
 
-    __device__ uint64 rank_the_few(Goal goal, uint64 last) const {
+    __device__ uint64 rank_the_few(Goal goal, Window window) const {
         constexpr int SHARERS = THREADS / FEW;
-        if (threadIdx.x < listed)
+        if (threadIdx.x < listed) {
+            const uint64 key = scratch.list[threadIdx.x];
             scratch.weights[threadIdx.x] =
-                weight_of(logit_in(scratch.list[threadIdx.x]), goal.by_mass);
+                window.holds(key) ? weight_of(logit_in(key), goal.by_mass) : 0;
+        }
         __syncthreads();
         const int own = threadIdx.x / SHARERS;
         const uint64 key = scratch.list[own];
@@ -172,27 +202,43 @@ template <class Rules> struct Search {
         if (own < listed && ahead < weight && weight <= ahead + scratch.weights[own])
             scratch.answer = key;
         __syncthreads();
-        return weight ? scratch.answer : last;
+        return weight ? scratch.answer : window.last;
+    }
+
+    // A digit is the bin of a key if `shift` is BIN_SHIFT, and else counts from the window's start.
+    __device__ void fill_histogram(Window window, int shift, bool by_mass) const {
+        if (window.is_whole())
+            return for_each_batch([&](const Batch& batch) {
+                auto add = [&](int, int, float logit) {
+                    if (logit >= -LARGEST)
+                        atomicAdd(scratch.bins + row.bin_of(logit), weight_of(logit, by_mass));
+                };
+                for_each_logit(batch, add, [](int) {});
+            });
+        for_each_key(window, [&](uint64 key) {
+            uint32 digit = (key - window.first) >> shift;
+            atomicAdd(scratch.bins + digit, weight_of(logit_in(key), by_mass));
+        });
     }
 
     // Among the keys up to `last`. A goal out of reach gives the last of those with a weight.
     __device__ uint64 key_that_reaches(Goal goal, uint64 last) {
-        uint64 first = 0;
+        Window window = {0, last};
+        auto has_few = [&] { return listed_window.holds(window) && listed <= FEW; };
 #pragma unroll 1
-        for (int shift = BIN_SHIFT;; shift = max(shift - DIGIT_BITS, 0)) {
-            if (last - first < LAST_KEY) gather(first, last);
-            const bool has_all = is_listed(first, last);
-            if (has_all && listed <= FEW) return rank_the_few(goal, last);
-            for_each_key(first, last, [&](uint64 key, float logit) {
-                if (uint32 weight = weight_of(logit, goal.by_mass))
-                    atomicAdd(scratch.bins + uint32((key - first) >> shift), weight);
-            });
-            const Crossing crossing = cross({team.together && !has_all},
+        for (int shift = BIN_SHIFT;;) {
+            if (!window.is_whole() && !has_few()) gather(window);
+            if (has_few()) return rank_the_few(goal, window);
+            fill_histogram(window, shift, goal.by_mass);
+            const Crossing crossing = cross({team.together && !listed_window.holds(window)},
                                             [&](uint32 whole) { return within(goal, whole); });
-            if (crossing.bin < 0) return last;
-            first += uint64(crossing.bin) << shift;
-            last = min(last, first + ((1ull << shift) - 1));
+            if (crossing.bin < 0) return window.last;
+            const uint64 first = window.first + (uint64(crossing.bin) << shift);
             if (shift == 0) return first;
+            Window next = {first, first + ((1ull << shift) - 1)};
+            if (shift == BIN_SHIFT) next = row.window_of(crossing.bin);
+            window = {next.first, min(next.last, window.last)};
+            shift = max(64 - DIGIT_BITS - __clzll(window.last - window.first), 0);
             goal = {goal.by_mass, crossing.left};
         }
     }

@@ -1,10 +1,11 @@
-// Sums over a warp and over a block of 1024 threads, and the cluster that shares a job.
+// Sums over a warp and over a block, and the cluster that shares a job.
 #pragma once
 
 #include "basics.cuh"
 #include "cluster.cuh"
 
-constexpr int THREADS = 1024;
+// Each warp repeats the work that steers a search, so more would be slower.
+constexpr int THREADS = 512, WARPS = THREADS / 32;
 
 __device__ inline int own_lane() { return threadIdx.x % 32; }
 
@@ -34,7 +35,7 @@ __device__ inline float reduce_block(float value, float* by_warp, Combine combin
     value = reduce_lanes(value, combine);
     if (own_lane() == 0) by_warp[threadIdx.x / 32] = value;
     __syncthreads();
-    return reduce_lanes(by_warp[own_lane()], combine);
+    return reduce_lanes<WARPS>(by_warp[own_lane() % WARPS], combine);
 }
 
 __device__ inline float sum_block(float value, float* by_warp) {
