@@ -8,6 +8,7 @@ from moefuse.pool import AdapterPool
 from moefuse.preparation import compile, prepare
 from moefuse.report import Report
 from moefuse.runtime.operator import reload_tactics
+from moefuse.speculation import speculate
 from moefuse.tuning import tune
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "ops",
     "prepare",
     "reload_tactics",
+    "speculate",
     "tune",
 ]
 

@@ -163,6 +163,24 @@ def reset_cuda_graphs() -> None:
         reset_cudagraph_trees()
 
 
+@contextlib.contextmanager
+def own_cublas_workspace() -> Iterator[None]:
+    """For a capture. A workspace from outside the graph's pool may be freed while it is in use."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+# What `fullgraph=True` raises for code that runs well eagerly.
+TRACING_FAILURES = (
+    torch._dynamo.exc.Unsupported,
+    torch._dynamo.exc.UserError,
+    torch._dynamo.exc.FailOnRecompileLimitHit,
+)
+
+
 def name_backend(name: str, backend: Callable[..., Any]) -> None:
     """Make `name` known to `torch.compile` in a checkout, which has no entry points."""
     if name not in torch.compiler.list_backends():

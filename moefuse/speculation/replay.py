@@ -1,0 +1,44 @@
+"""Capturing a round of decoding as one CUDA graph."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+from moefuse.torch_internals import own_cublas_workspace
+
+Result = TypeVar("Result")
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """It might destroy another CUDA graph, which is forbidden during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def capture(work: Callable[[], Result], device: torch.device) -> Callable[[], Result] | None:
+    """Record work that has run before, and do not run it. Each replay overwrites the result."""
+    if device.type != "cuda":
+        return None
+    graph = torch.cuda.CUDAGraph()
+    with (
+        torch.cuda.device(device),
+        _no_collection(),
+        own_cublas_workspace(),
+        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+    ):
+        result = work()
+
+    def replay() -> Result:
+        graph.replay()
+        return result
+
+    return replay
