@@ -49,7 +49,7 @@ def fuse(
     example_inputs: Sequence[Any] | None = None,
     **options: Any,
 ) -> GraphModule:
-    """Give a runnable copy of `graph` with its layers of experts fused. Weights are shared.
+    """Give a runnable copy of `graph` with its layers and its sampling fused. Weights are shared.
 
     A GraphModule needs `example_inputs` unless its placeholders record their shapes. The result's
     `meta["moefuse"]` is the `Report` of what was fused.

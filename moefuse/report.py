@@ -1,6 +1,8 @@
 """What was fused and what was skipped, as data and as a table."""
 
+import functools
 import io
+import math
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -11,12 +13,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from moefuse.ir.decoding import StepPlan
 from moefuse.ir.linear import LinearPlan
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 from moefuse.ir.serial import dtype_name
 from moefuse.ir.sizes import T
-from moefuse.passes.findings import Finding
+from moefuse.passes.findings import AnyPlan, Finding
 
 TABLE_WIDTH = 100
 
@@ -48,26 +51,13 @@ def _regime_rows(plan: Plan) -> Iterator[list[str]]:
         yield [tokens, *choices, size]
 
 
-def _linear_text(plan: LinearPlan) -> str:
-    spec = plan.spec
-    traits = [
-        f"linear, {spec.inputs} -> {spec.outputs}",
-        dtype_name(spec.dtype),
-        *(["bias"] if spec.has_bias else []),
-        *(["a gain for each output"] if spec.has_gain else []),
-        *(["batch-invariant"] if plan.options.batch_invariant else []),
-        f"for {plan.device.name}",
-    ]
-    adapters = f", with one of {spec.adapters} adapters for each token" if spec.adapters else ""
-    branches = _wrapped(f"LoRA: {'; '.join(map(str, spec.branches)) or 'none'}{adapters}")
-    ranges = _ranges([regime.first_token for regime in plan.regimes])
-    rows = zip(ranges, [regime.base for regime in plan.regimes], strict=True)
-    return "\n".join([", ".join(traits), branches, "", table_text(["tokens (T)", "base"], rows)])
+@functools.singledispatch
+def plan_text(plan: AnyPlan) -> str:
+    raise NotImplementedError(type(plan).__name__)
 
 
-def plan_text(plan: Plan | LinearPlan) -> str:
-    if isinstance(plan, LinearPlan):
-        return _linear_text(plan)
+@plan_text.register
+def _experts_text(plan: Plan) -> str:
     spec = plan.spec
     traits = [
         f"{spec.top_k} of {spec.experts} experts",
@@ -94,6 +84,48 @@ def plan_text(plan: Plan | LinearPlan) -> str:
     return "\n".join([*map(_wrapped, lines), "", regimes])
 
 
+@plan_text.register
+def _linear_text(plan: LinearPlan) -> str:
+    spec = plan.spec
+    traits = [
+        f"linear, {spec.inputs} -> {spec.outputs}",
+        dtype_name(spec.dtype),
+        *(["bias"] if spec.has_bias else []),
+        *(["a gain for each output"] if spec.has_gain else []),
+        *(["batch-invariant"] if plan.options.batch_invariant else []),
+        f"for {plan.device.name}",
+    ]
+    adapters = f", with one of {spec.adapters} adapters for each token" if spec.adapters else ""
+    branches = _wrapped(f"LoRA: {'; '.join(map(str, spec.branches)) or 'none'}{adapters}")
+    ranges = _ranges([regime.first_token for regime in plan.regimes])
+    rows = zip(ranges, [regime.base for regime in plan.regimes], strict=True)
+    return "\n".join([", ".join(traits), branches, "", table_text(["tokens (T)", "base"], rows)])
+
+
+@plan_text.register
+def _step_text(plan: StepPlan) -> str:
+    step, size = plan.step, plan.sizes
+    traits = [
+        step.kind,
+        *(f"{name} = {each}" for name, each in plan.fixed),
+        f"for {plan.device.name}",
+    ]
+    rows = [
+        [role, name, dtype_name(dtype), str(list(shape)), str(dtype.itemsize * math.prod(shape))]
+        for role, made in (("result", step.results(size)), ("workspace", step.buffers(size)))
+        for name, (dtype, shape) in made.items()
+    ]
+    tensors = table_text(["role", "name", "dtype", "shape", "bytes"], rows)
+    return "\n".join(
+        [
+            ", ".join(traits),
+            textwrap.fill(str(step), TABLE_WIDTH, subsequent_indent="  "),
+            "",
+            tensors,
+        ]
+    )
+
+
 def router_text(router: Router) -> str:
     projection = (
         f"{router.hidden} -> {router.experts} logits" if router.experts else "no projection"
@@ -117,7 +149,7 @@ class Report:
         return Report([f for f in findings if f.plan], [f for f in findings if not f.plan])
 
     @property
-    def plans(self) -> list[Plan | LinearPlan]:
+    def plans(self) -> list[AnyPlan]:
         """Each distinct plan once."""
         return list(dict.fromkeys(finding.plan for finding in self.fused if finding.plan))
 
@@ -128,8 +160,8 @@ class Report:
     def __str__(self) -> str:
         if not self.fused and not self.skipped:
             return (
-                "No layer of experts was found, and no LoRA branch. If the model loops over its "
-                "experts in Python, call moefuse.prepare(model) first."
+                "No layer of experts was found, no LoRA branch and no sampling. If the model loops "
+                "over its experts in Python, call moefuse.prepare(model) first."
             )
         plans, routers = self.plans, self.routers
 

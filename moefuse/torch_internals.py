@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from types import CodeType
 from typing import Any, TypeVar
@@ -40,10 +41,36 @@ def size_expression(size: int | torch.SymInt) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
+def size_hint(size: int | torch.SymInt) -> int:
+    """Its value in the traced call, without a guard. One that depends on data counts as 0."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
 def operator_name(node: Node) -> str:
     """Such as `aten::mul` for every overload of it. Other nodes have none."""
     is_operator = isinstance(node.target, torch._ops.OpOverload)
     return node.target._schema.name if is_operator else ""  # type: ignore[union-attr]
+
+
+def literal_in(node: Node) -> float | None:
+    """The number, if the node is a tensor of one element that the traced code spelled out."""
+    if operator_name(node) not in ("aten::lift_fresh_copy", "aten::clone"):  # export's spelling
+        return None
+    stored = node.all_input_nodes[0]
+    name = str(stored.target).rpartition(".")[2]
+    if stored.op != "get_attr" or not name.startswith(("_tensor_constant", "lifted_tensor_")):
+        return None
+    tensor = attrgetter(str(stored.target))(node.graph.owning_module)
+    with outside_any_trace():
+        return tensor.item() if tensor.numel() == 1 and not tensor.is_meta else None
+
+
+def keeps_eager_randomness() -> bool:
+    return inductor_config.fallback_random
+
+
+def with_inductor_settings(settings: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    return inductor_config.patch(dict(settings))
 
 
 def fake_mode_of(value: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -152,8 +179,10 @@ def compile_with_inductor(
     ours = _InductorPass(rewrite, cache_key, settings.get(hook, getattr(inductor_config, hook)))
     patches = {**settings, hook: ours}
     prints_python = not settings.get("fx_wrapper", inductor_config.fx_wrapper)
+    with with_inductor_settings(settings):  # `fallback_random` keeps random operators whole
+        table = decompositions()
     with _called_directly(shortcuts if shortcuts and prints_python else {}):
-        return compile_fx(graph, inputs, config_patches=patches, decompositions=decompositions())
+        return compile_fx(graph, inputs, config_patches=patches, decompositions=table)
 
 
 def reset_cuda_graphs() -> None:

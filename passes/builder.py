@@ -98,6 +98,15 @@ def erase_unused(*nodes: Node) -> None:
                 node.graph.erase_node(each)
 
 
+def erase_impure(node: Node) -> None:
+    """Erase a random operator whose result nothing reads, and all that only it needed."""
+    if all(map(_is_leftover, node.users)):
+        needed = node.all_input_nodes
+        for each in (*node.users, node):
+            node.graph.erase_node(each)
+        erase_unused(*needed)
+
+
 def _is_leftover(node: Node) -> bool:
     is_check = operator_name(node) == "aten::_assert_tensor_metadata"
     return is_check or not (node.users or node.is_impure())

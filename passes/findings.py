@@ -4,19 +4,22 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
+from moefuse.ir.decoding import StepPlan
 from moefuse.ir.linear import LinearPlan
 from moefuse.ir.plan import Plan
 from moefuse.ir.router import Router
 
+AnyPlan = Plan | LinearPlan | StepPlan
+
 
 @dataclass(frozen=True)
 class Finding:
-    """A layer that was fused, with its plan, or skipped, with the reason."""
+    """A layer or a step of decoding that was fused, with its plan, or skipped, with the reason."""
 
     kind: str
     module: str
     line: str
-    plan: Plan | LinearPlan | None = None
+    plan: AnyPlan | None = None
     reason: str | None = None
     router: Router | None = None
     notes: tuple[str, ...] = ()  # why a router or a shared expert was not fused with the layer

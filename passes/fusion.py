@@ -10,6 +10,7 @@ from moefuse.ir.device import check_device_type, describe
 from moefuse.ir.options import Options
 from moefuse.ir.plan import Plan
 from moefuse.ir.spec import MoeSpec, Operands
+from moefuse.passes.decoding.fusion import fuse_steps, skip_steps
 from moefuse.passes.findings import Finding
 from moefuse.passes.growing.epilogues import fuse_epilogue
 from moefuse.passes.growing.merging import merge_router
@@ -111,9 +112,9 @@ def fuse_layers(graph: Graph, options: Options) -> list[Finding]:
         except Refusal as refusal:
             findings.append(Finding(*origin, reason=str(refusal)))
     grown = [_grow(finding, options) if finding.plan else finding for finding in findings]
-    return [*finished, *_merge(grown), *linears]
+    return [*finished, *_merge(grown), *linears, *fuse_steps(graph, options)]
 
 
 def skip_layers(graph: Graph, reason: str) -> list[Finding]:
     experts = [Finding(*_origin(gemms[-1]), reason=reason) for gemms in layers_of(graph)]
-    return experts + skip_linears(graph, reason)
+    return experts + skip_linears(graph, reason) + skip_steps(graph, reason)

@@ -24,13 +24,16 @@ MUTANTS = int(os.environ.get("MOEFUSE_MUTANTS", 48))
 
 
 class Run(Interpreter):
-    """Keeps every value. `topk` leaves ties and `sorted=False` open, so they are settled here."""
+    """Keeps every value. `sort` and `topk` leave the order of ties open, so it is settled here."""
 
     def __init__(self, module, given):
         super().__init__(module, garbage_collect_values=False)
         self.outputs = self.run(*given)
 
     def call_function(self, target, args, kwargs):
+        if target is aten.sort.default:
+            values, dim, descending = (*args, *(-1, False)[len(args) - 1 :])
+            return tuple(values.sort(dim=dim, descending=descending, stable=True))
         if target is not aten.topk.default:
             return super().call_function(target, args, kwargs)
         scores, top_k, dim, largest = (*args, *(-1, True)[len(args) - 2 :])[:4]

@@ -15,14 +15,16 @@ from rich.progress import MofNCompleteColumn, Progress
 from torch.fx import Node
 
 from moefuse.codegen.launch import Kernel
-from moefuse.inspection import call_layouts, explain, linear_case
+from moefuse.inspection import explain
 from moefuse.ir import files
 from moefuse.ir.device import describe
 from moefuse.ir.linear import LinearPlan
+from moefuse.ir.plan import Plan
 from moefuse.passes.findings import Finding
 from moefuse.passes.lora.planner import plan_linear
 from moefuse.passes.nodes import value_of
 from moefuse.passes.planner import make_plan, with_router
+from moefuse.plan_files import call_layouts, linear_case
 from moefuse.runtime import table
 from moefuse.runtime.candidates import AnyCase, families
 from moefuse.runtime.case import Case
@@ -71,7 +73,9 @@ def _linear_cases(
 
 def _jobs(finding: Finding, tokens: Sequence[int] | None) -> Iterator[Job]:
     traced, call = finding.plan, finding.node
-    assert traced and call
+    if not isinstance(traced, Plan | LinearPlan):
+        return  # a step of decoding has no tactics
+    assert call
     device = _gpu_for(tree_leaves(value_of(call))[0].device)
     if isinstance(traced, LinearPlan):
         cases = _linear_cases(call, device, tokens)
