@@ -190,7 +190,7 @@ def test_checking_names_the_fault(case, name, index, value, message, by_definiti
         ("first", dict(input_ids=None), TypeError, "input_ids must be a tensor"),
         ("first", dict(input_gen_tokens=[0] * 99), ValueError, "must be part of the"),
         ("later", dict(layer_idx=3), ValueError, "layer_idx must be 0 to 2, got 3"),
-        ("later", dict(layer_idx=3, num_layers=4), ValueError, "5 to 32 columns, got 4"),
+        ("later", dict(layer_idx=3, num_layers=4), ValueError, "5 to 16 columns, got 4"),
         ("later", dict(hidden_size_batch_level_starts=[0]), ValueError, "shape [7], got [1]"),
         ("greedy", dict(draft_tokens=[[1]] * 2), ValueError, "have 5 draft tokens, got 1"),
         ("greedy", dict(paths=[[[0, 1]] * 513] * 2), ValueError, "2 to 512 nodes, got 513"),

@@ -9,7 +9,7 @@ from moefuse.ir.spec import COMPUTE_DTYPES
 
 MAX_BATCH = 4096
 MAX_NODES = 512
-MAX_PATH = 32
+MAX_PATH = 16  # so that a tile of the largest tree fits the shared memory of every GPU
 
 PATHS = Input(("B", "D", "P"))
 DRAFT_TOKENS = Input(("B", "D-1"))  # node j has the token at j - 1
