@@ -18,6 +18,7 @@ PREPARED = [(1, NODES, LAYERS, TOP_K), (64, NODES, LAYERS, TOP_K), (512, NODES, 
 UNTUNED = (37, 90, 5, 13)  # batch, nodes, layers, non-leaves
 BATCHES = (1, 32)
 CALLS = 20  # in one graph
+DEVICE = "cuda"
 
 
 def logits_for(rows):
@@ -114,8 +115,7 @@ def check(operator, given, batch):
         return (tensor[: max(1, len(tensor) // batch)] if "logits" in given else tensor).cpu()
 
     actual = [part(each) for each in operator(**given)]
-    with torch.device("cpu"):
-        expected = operator(**{name: part(each) for name, each in given.items()})
+    expected = operator(**{name: part(each) for name, each in given.items()})
     torch.testing.assert_close(actual, list(expected), rtol=0, atol=1e-4)
 
 
@@ -146,8 +146,9 @@ def cases():
 @torch.no_grad()
 def main():
     torch.manual_seed(0)
-    torch.set_default_device("cuda")
-    rows = [measure(*case) for case in cases()]
+    with torch.device(DEVICE):
+        made = list(cases())
+    rows = [measure(*case) for case in made]
     print(f"{torch.cuda.get_device_name()}, bf16 logits over {VOCABULARY} tokens")
     print("torch only finds each row's best tokens: by argmax, or by topk after any softmax")
     print(table_text(["", "batch", "launches", "µs", "torch, µs"], rows))

@@ -1,6 +1,7 @@
 """The EAGLE operators against outside vectors, and against their definitions in plain Python."""
 
 import json
+import math
 import os
 import random
 from itertools import pairwise
@@ -258,6 +259,24 @@ def test_rows_of_logits_may_be_slices(each_way):
     wide = torch.nn.functional.pad(given["logits"], (1, 6), value=99.0)
     sliced = ops.eagle_accept(**given | {"logits": wide[:, 1:132]})
     assert lists(sliced) == lists(ops.eagle_accept(**given))
+
+
+def test_typical_acceptance_draws_each_kept_token_by_its_mass(way):
+    """Here the interpreter's cut and the GPU's both get the floor and the rows' settings."""
+    draws, row = [0.0, 0.43, 0.45, 0.77, 0.78, 1.0], torch.full([300], 0.1 / 297)
+    row[[290, 7, 130]] = torch.tensor([0.4, 0.3, 0.2])  # 4/9, 3/9 and 2/9 of what is kept
+    given = dict(
+        logits=[(2 * row.log()).tolist()] * 6 + [[math.nan] * 300],
+        paths=[trees.paths_of([None, *range(5)], 6, 6)] * 2,
+        draft_tokens=[[290, 290, 7, 7, 130]] * 2,
+        draft_lens=[5, 0],
+        temperature=[2.0, 1.0],
+        posterior_alpha=[0.5, 0.5],
+        posterior_threshold=[0.3, 0.3],
+        rand_data=[draws] * 2,
+    )
+    result = ops.eagle_accept(**tensors(given), greedy_sampling=False, **way)
+    assert result.accepted_tokens.tolist() == [[290, 290, 7, 7, 130, 130], [0, *[-1] * 5]]
 
 
 def test_an_empty_batch():
