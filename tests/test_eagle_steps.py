@@ -22,7 +22,7 @@ ROOM, LAYERS, MOST = 14, 4, 3
 
 
 def step_arguments(seed, batch, vocabulary=50, layers=LAYERS):
-    """The sizes of its tensors do not depend on the seed."""
+    """The shapes do not depend on the seed."""
     rng = random.Random(seed)
     paths = [
         trees.paths_of(trees.random_tree(rng, ROOM, layers, MOST), ROOM, layers + 1)
@@ -114,9 +114,12 @@ def test_each_token_reads_the_hidden_state_of_its_parent(dynamic, by_definition)
     assert followed > 3 * batch
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_step_compiles_to_one_graph_for_all_batch_sizes(dynamic, by_definition):
-    compiled = torch.compile(whole_step, fullgraph=True, dynamic=True, backend="aot_eager")
+@pytest.mark.parametrize(
+    ("dynamic", "backend"),
+    [(False, "eager"), (True, "eager"), pytest.param(True, "moefuse", marks=pytest.mark.gpu)],
+)
+def test_a_step_compiles_to_one_graph_for_all_batch_sizes(dynamic, backend, by_definition):
+    compiled = torch.compile(whole_step, fullgraph=True, dynamic=True, backend=backend)
     for batch, stance in [(7, "default"), (9, "fail_on_recompile")]:
         given = step_arguments(batch, batch, layers=2)
         with torch.compiler.set_stance(stance):

@@ -186,12 +186,12 @@ class LaterDraftInputs(Step):
         last = sums_before(frontier) + rank, chosen & (level == layer - 1), batch * most
         made = {
             "new_sequence_lengths": given["sequence_lengths"] + lengths[:, 0],
-            "new_context_lengths": given["context_lengths"].clone(),
+            "new_context_lengths": given["context_lengths"],
             "generation_lengths": lengths,
             "position_offsets": scattered(level, request * room + place, chosen, batch * room),
             "packed_mask": scattered(masks, slot, chosen, batch * room),
             "output_ids": scattered(tokens, slot, chosen, batch * layer * most),
-            "position_ids": given["sequence_lengths"].clone(),
+            "position_ids": given["sequence_lengths"],
             "hidden_states_indices": scattered(hidden, slot, chosen, batch * layer * most),
             "last_token_indices": scattered(slot + 1, *last, rest=1),
             "num_last_token_indices": frontier.sum(),
