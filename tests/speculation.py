@@ -33,8 +33,8 @@ def language_model(family="llama", attention=None, **changes):
 def blurred(model, noise=0.1):
     """A draft that agrees with the model on some tokens."""
     draft = copy.deepcopy(model)
-    for parameter in draft.parameters():
-        parameter.add_(torch.randn_like(parameter) * noise * parameter.std())
+    for parameter in draft.parameters():  # drawn on the CPU, to be the same on every device
+        parameter.add_(torch.randn(parameter.shape).to(DEVICE) * noise * parameter.std())
     return draft
 
 

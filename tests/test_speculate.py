@@ -127,6 +127,9 @@ SETTINGS = {
     "static cache": lambda: dict(cache_implementation="static"),
     "penalty": lambda: dict(repetition_penalty=3.0),
     "reward": lambda: dict(repetition_penalty=0.2),
+    "reward after the prompt": lambda: dict(
+        logits_processor=[transformers.RepetitionPenaltyLogitsProcessor(0.2, 6)]
+    ),
     "min_new_tokens": lambda: dict(min_new_tokens=6, eos_token_id=list(range(1, 40))),
     "min_length": lambda: dict(min_length=9, eos_token_id=list(range(1, 40))),
     "suppressed": lambda: dict(suppress_tokens=list(range(0, 80, 2))),
@@ -217,7 +220,7 @@ REFUSED = {
     "backend 'eager'": lambda: dict(compile_config=transformers.CompileConfig(backend="eager")),
     "on one device": lambda: dict(draft_model=language_model().to("meta")),
     "flex_attention": lambda: dict(draft_model=language_model(attention="flex_attention")),
-    "recurrent models": lambda: dict(draft_model=language_model("mamba")),
+    "MambaForCausalLM": lambda: dict(draft_model=language_model("mamba")),
     "BloomForCausalLM": lambda: dict(draft_model=language_model("bloom")),
     "chunked_attention": lambda: dict(draft_model=language_model(attention_chunk_size=4)),
 }

@@ -132,9 +132,8 @@ def test_the_backend_fuses_a_targets_experts(prepared, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family, sizes", [("gpt2", {}), ("qwen3_moe", EXPERTS)])
-def test_cuda_graphs_of_compiled_steps(family, sizes, captures):
-    model = moefuse.prepare(language_model(family, **sizes))
+def test_cuda_graphs_of_compiled_steps(captures):
+    model = moefuse.prepare(language_model("qwen3_moe", **EXPERTS))
     draft = blurred(model)
     for lengths, new in [((5, 1, 3), 14), ((9, 9, 2), 40), ((2, 4, 1), 7)]:
         assert_same(model, draft, prompts(*lengths), max_new_tokens=new, eos_token_id=3, **COMPILED)

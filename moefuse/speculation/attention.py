@@ -4,18 +4,27 @@ A token's place in the cache is its position. So a rejected draft is simply over
 token sees a place beyond its own, whatever was left there.
 """
 
+import inspect
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import get_layer_types_and_kwargs
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+# The keyword by which a model takes its cache, which transformers has renamed.
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(BaseModelOutputWithPast).parameters
+    else "past_key_values"
+)
 
 Windows = dict[str, int | None]  # by the type of layer, how many tokens a token sees
 
 
 def attention_windows(config: Any) -> Windows:
-    kinds = set(get_layer_types_and_kwargs(config)[0])
+    kinds = set(get_layer_types_and_kwargs(config)[0]) - {"dummy"}  # those store nothing
     if others := kinds - {"full_attention", "sliding_attention"}:
         raise ValueError(f"moefuse.speculate does not support layers of type {min(others)}")
     return {

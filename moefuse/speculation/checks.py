@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from moefuse.ir.decoding.verification import MAX_DRAFTS
-from moefuse.speculation.attention import attention_windows, position_limit
+from moefuse.speculation.attention import CACHE, attention_windows, position_limit
 from moefuse.torch_internals import uncompiled
 
-# The last three change only how a result is computed.
-KNOWN_INPUTS = ("attention_mask", "position_ids", "past_key_values", "logits_to_keep", "use_cache")
+KNOWN_INPUTS = ("attention_mask", "position_ids", CACHE, "logits_to_keep", "use_cache")
 
 
 def _refusal(what: str) -> ValueError:
@@ -33,7 +32,7 @@ def _check_model(model: Any) -> None:
     name, config = type(model).__name__, model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder:
         raise _refusal(f"encoder-decoder models, such as {name}")
-    if model._is_stateful:
+    if getattr(model, "_is_stateful", False):  # later releases tell by the types of layer
         raise _refusal(f"recurrent models, such as {name}, whose state cannot be wound back")
     if not model.is_backend_compatible() or not getattr(config, "is_causal", True):
         raise _refusal(f"{name}, whose attention is not transformers' usual causal one")
@@ -75,8 +74,8 @@ def left_padding(prompts: Tensor, inputs: Mapping[str, Any]) -> Tensor:
     for name, value in inputs.items():
         if name not in KNOWN_INPUTS and value is not None:
             raise _refusal(name)
-    if getattr(inputs.get("past_key_values"), "_is_user_defined", False):
-        raise _refusal("past_key_values: it has static caches of its own")
+    if getattr(inputs.get(CACHE), "_is_user_defined", False):
+        raise _refusal("a given cache (past_key_values): it has static caches of its own")
     if not prompts.numel():
         raise ValueError(f"input_ids must not be empty, got shape {list(prompts.shape)}")
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from moefuse.speculation.attention import (
+    CACHE,
     PositionedCache,
     Windows,
     attention_windows,
@@ -54,7 +55,7 @@ def _step(
     output = model(
         **shape.limits.inputs(tokens.gather(1, positions + padding[:, None]), positions),
         attention_mask=masks(positions, tokens.shape[1], shape.windows, shape.dtype),
-        past_key_values=PositionedCache(stores, positions),
+        **{CACHE: PositionedCache(stores, positions)},
         use_cache=True,
         logits_to_keep=shape.predicts,
         return_dict=True,
@@ -88,7 +89,7 @@ class Decoder:
             logits = model(
                 **self.shape.limits.inputs(prompts[:, start:end], positions[:, start:end]),
                 attention_mask=torch.ones_like(prompts[:, :end]),
-                past_key_values=cache,
+                **{CACHE: cache},
                 use_cache=True,
                 logits_to_keep=1,
                 return_dict=True,

@@ -29,13 +29,17 @@ def capture(work: Callable[[], Result], device: torch.device) -> Callable[[], Re
     if device.type != "cuda":
         return None
     graph = torch.cuda.CUDAGraph()
-    with (
-        torch.cuda.device(device),
-        _no_collection(),
-        own_cublas_workspace(),
-        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
-    ):
-        result = work()
+    try:
+        with (
+            torch.cuda.device(device),
+            _no_collection(),
+            own_cublas_workspace(),
+            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        ):
+            result = work()
+    except RuntimeError as failure:
+        failure.add_note("moefuse.speculate captures no CUDA graph with disable_compile=True.")
+        raise
 
     def replay() -> Result:
         graph.replay()

@@ -23,13 +23,14 @@ KNOWN_PROCESSORS = (
     generation.TopPLogitsWarper,
 )
 KNOWN_CRITERIA = (generation.MaxLengthCriteria, generation.EosTokenCriteria)
-USUAL = {"filter_value": -math.inf, "min_tokens_to_keep": 1, "prompt_ignore_length": None}
+USUAL = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
 
 
 class Rules(NamedTuple):
     """A CUDA graph holds for any values of these, so long as their shapes stay."""
 
     penalty: Tensor | None  # [1]
+    penalised_from: Tensor | None  # [batch]: the first column whose token counts as a repetition
     banned_until: Tensor | None  # [vocabulary]: the first column in which a token may stand
     temperature: Tensor | None  # [batch], as are the next two. Without it, decoding is greedy.
     top_k: Tensor | None
@@ -49,13 +50,14 @@ class Rules(NamedTuple):
 
     def adjust(self, logits: Tensor, tokens: Tensor, columns: Tensor) -> Tensor:
         """`logits` [batch, n, vocabulary] are for those `columns` [batch, n] of `tokens`."""
-        if self.penalty is not None:
+        if self.penalty is not None and self.penalised_from is not None:
             batch, _, vocabulary = logits.shape
             each = torch.arange(tokens.shape[1], dtype=torch.int32, device=tokens.device)
-            first = each.new_full((batch, vocabulary), NEVER)
-            first.scatter_reduce_(1, tokens, each.expand_as(tokens), "amin")
+            counted = each.where(each >= self.penalised_from[:, None], NEVER)
+            first = each.new_full((batch, vocabulary + 1), NEVER)  # the last is for other ids
+            first.scatter_reduce_(1, tokens.clamp(max=vocabulary), counted, "amin")
             penalised = torch.where(logits < 0, logits * self.penalty, logits / self.penalty)
-            logits = torch.where(first[:, None] < columns[..., None], penalised, logits)
+            logits = torch.where(first[:, None, :-1] < columns[..., None], penalised, logits)
         if self.banned_until is not None:
             logits = logits.masked_fill(columns[..., None] < self.banned_until, -math.inf)
         return logits
@@ -108,6 +110,13 @@ def _banned_until(known: dict[type, Any], vocabulary: int, device: torch.device)
     return torch.stack([torch.isin(every, ids.to(device)) * until for until, ids in bans]).amax(0)
 
 
+def _penalised_from(known: dict[type, Any], batch: int, device: torch.device) -> Tensor | None:
+    if (each := known.get(generation.RepetitionPenaltyLogitsProcessor)) is None:
+        return None
+    first = 0 if each.prompt_ignore_length is None else each.prompt_ignore_length
+    return torch.as_tensor(first, device=device).expand(batch).clone()
+
+
 def read_rules(request: Request, vocabulary: int, device: torch.device) -> Rules:
     """It passes over what it does not know."""
     known = {type(each): each for each in request.processors if _is_known(each)}
@@ -122,6 +131,7 @@ def read_rules(request: Request, vocabulary: int, device: torch.device) -> Rules
     samples = request.config.do_sample
     return Rules(
         filled(1, generation.RepetitionPenaltyLogitsProcessor, "penalty"),
+        _penalised_from(known, batch, device),
         _banned_until(known, vocabulary, device),
         filled(batch, generation.TemperatureLogitsWarper, "temperature", 1.0) if samples else None,
         filled(batch, generation.TopKLogitsWarper, "top_k") if samples else None,
