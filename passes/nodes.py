@@ -132,9 +132,10 @@ def label(node: Node) -> str:
     return f"`{operator_name(node) or node.name}`"
 
 
-def source_line(node: Node) -> str:
-    """The innermost line of the user's code that made the node, as file:line."""
+def source_line(node: Node, outside: PurePath | None = None) -> str:
+    """The innermost line that made the node, as file:line, and if possible not in that folder."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = [each for each in frames if outside not in PurePath(each[0]).parents] or frames
     return f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
 
 

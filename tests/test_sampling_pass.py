@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import random
 from functools import partial
 
 import pytest
@@ -18,7 +19,7 @@ from moefuse.ir.options import Options
 from moefuse.passes.fusion import fuse_layers
 from moefuse.runtime.step_operator import STEP
 from moefuse.tuning import tune_layers
-from tests import samplers, test_mutations
+from tests import samplers, test_mutations, trees
 from tests.samplers import CUT, by_multinomial, by_noise, of_drafts, warpers
 from tests.support import DEVICE
 
@@ -386,6 +387,10 @@ IN_PARTS = {
         [f"{WARPED} -> filtered logits in float32, a token by exponential noise"],
     ),
     "another-divisor": (divided_by_itself, [f"{WARPED} -> probabilities in float32"]),
+    "sampled-target": (
+        lambda target, drafts: (by_noise(target)[:, :-1] == drafts).cumprod(1).sum(1),
+        [TOKEN],
+    ),
     "another-recovery": (
         mixed,
         [f"{BOTH} accepted", "probabilities -> a token by exponential noise"],
@@ -517,3 +522,12 @@ def test_a_dump_holds_the_step_and_its_kernels(tmp_path):
     for kernel in kernels:
         assert ".entry" in kernel.with_suffix(".ptx").read_text()
         assert json.loads(kernel.with_suffix(".json").read_text())["registers"] > 0
+
+
+def test_eagles_operators_are_listed_with_their_formulas():
+    first = trees.tensors(trees.verified_step(random.Random(0), 3, 6, 2))
+    report = moefuse.explain(lambda: moefuse.ops.eagle_prepare(**first))
+    (finding,) = report.fused
+    assert finding.line.startswith("test_sampling_pass.py:")
+    (row,) = [line for line in str(report).splitlines() if " output_ids " in line]
+    assert "Max(1, 3*G + N - Ng)" in row

@@ -9,6 +9,7 @@ from torch.fx import Node
 from moefuse.ir.decoding.step import FLOATS, INTEGERS
 from moefuse.passes.decoding import idioms
 from moefuse.passes.decoding.distributions import Form, Rows
+from moefuse.passes.decoding.draws import drawing_in
 from moefuse.passes.decoding.filters import FilterReader, StartAt
 from moefuse.passes.decoding.idioms import along_last, beneath_views, name_of, scalar
 from moefuse.passes.nodes import Refusal, count, input_of, is_tensor, shape_of, value_of
@@ -96,6 +97,8 @@ class AcceptanceReader:
             not (logits := along_last(best, "aten::argmax"))
             or idioms.dtype_of(drafts) not in INTEGERS
         ):
+            return None
+        if drawing_in(best):  # the target's tokens are sampled, and that is a step of its own
             return None
         length, drafted = (value_of(each).shape[-1] for each in (whole, chosen))
         lookup = Lookup(Rows(self.filters.source(logits)), length, drafts, drafted)

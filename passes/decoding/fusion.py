@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +21,7 @@ from moefuse.passes.nodes import Refusal, inputs, module_path, reach, source_lin
 from moefuse.runtime.operands import named
 from moefuse.runtime.step_operator import STEP, read_step
 
+PACKAGE = PurePath(__file__).parents[2]
 # What the nodes of one filter, or of one verification, all descend from.
 SUBJECTS = {
     "sampling": ("aten::sort", "aten::topk"),
@@ -37,7 +39,7 @@ def _listed(call: Node) -> Finding:
     step, tensors = read_step(str(call.args[2])), step_tensors(call)
     device = describe(next(iter(tensors.values())).device, step.options.arch)
     plan = StepPlan(step, step.fixed(step.sizes(tensors)), device)
-    return Finding(step.kind, module_path(call), source_line(call), plan=plan, node=call)
+    return Finding(step.kind, module_path(call), source_line(call, PACKAGE), plan=plan, node=call)
 
 
 def _called_directly(call: Node, options: Options) -> Finding:

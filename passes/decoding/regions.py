@@ -6,22 +6,15 @@ from torch.fx import Node
 
 from moefuse.passes.decoding.filters import FilterReader, StartAt
 from moefuse.passes.decoding.matcher import Match, Rule
-from moefuse.passes.nodes import (
-    Refusal,
-    consumers_of,
-    inputs,
-    label,
-    reach,
-)
+from moefuse.passes.nodes import Refusal, consumers_of, inputs, label, reach
 
 
 def region_of(match: Match) -> set[Node]:
     """The nodes on paths from the step's rows to its last result."""
     operands, first = match.operands, min(match.sources)
     behind = reach([match.root], inputs, lambda node: node in operands or node < first) - operands
-    return reach(match.sources, consumers_of, lambda node: node not in behind) & behind | {
-        match.root
-    }
+    ahead = reach(match.sources, consumers_of, lambda node: node not in behind)
+    return {match.root, *(ahead & behind)}
 
 
 def _results_for(node: Node, match: Match, region: set[Node]) -> set[Node] | None:
