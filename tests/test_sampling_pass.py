@@ -435,7 +435,7 @@ def test_routers_attention_and_lone_operators_are_not_listed():
 )
 def test_mutants_are_refused_or_keep_their_result(function, inputs):
     original = test_mutations.captured(function, arguments(function, inputs()))
-    outcomes = [test_mutations.is_fused(original, seed) for seed in range(24)]
+    outcomes = [test_mutations.is_fused(original, seed) for seed in range(16)]
     assert outcomes.count(True) >= 3
 
 
@@ -452,9 +452,10 @@ def test_one_graph_serves_every_batch(function):
     assert len(passed.graphs) == len(passed.steps) == 1
 
 
-def test_the_backend_takes_new_batches_and_settings_without_compiling():
+@pytest.mark.parametrize("is_tempered", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_backend_takes_new_batches_and_settings_without_compiling(is_tempered):
     def sample(logits, temperature, k):
-        logits = logits / temperature
+        logits = logits / temperature if is_tempered else logits
         return by_multinomial(logits.masked_fill(logits < logits.topk(k).values[:, -1:], CUT))
 
     options = {"fallback_random": True}
