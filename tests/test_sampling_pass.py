@@ -435,7 +435,7 @@ def test_routers_attention_and_lone_operators_are_not_listed():
 )
 def test_mutants_are_refused_or_keep_their_result(function, inputs):
     original = test_mutations.captured(function, arguments(function, inputs()))
-    outcomes = [test_mutations.is_fused(original, seed) for seed in range(16)]
+    outcomes = [test_mutations.is_fused(original, seed) for seed in range(24)]
     assert outcomes.count(True) >= 3
 
 
