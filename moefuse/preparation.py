@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -13,8 +13,6 @@ from moefuse.ir.options import Options
 from moefuse.loops import replace_loops
 from moefuse.loops.forward import fused_forward
 from moefuse.ops.planning import warn_unfused
-
-Model = TypeVar("Model", bound=Module)
 
 
 def _uses_transformers(model: Module) -> bool:
@@ -49,7 +47,7 @@ def _prepare(model: Module, keywords: Mapping[str, Any] | None) -> None:
             warn_unfused(type(module).__name__, reason)
 
 
-def prepare(model: Model, **options: Any) -> Model:
+def prepare[Model: Module](model: Model, **options: Any) -> Model:
     """Make the model's experts call the fused operator, in eager code and in `generate` too.
 
     The model is changed in place. `options` are moefuse's own, such as `deterministic`.

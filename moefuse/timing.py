@@ -4,14 +4,13 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from moefuse.torch_internals import occupy_gpu
 
 Call = Callable[[], object]
-Key = TypeVar("Key")
 
 
 class Captured(NamedTuple):
@@ -47,7 +46,7 @@ def capture(calls: Sequence[Call], pool: Any = None) -> Captured:
     return Captured(graph, len(calls))
 
 
-def race(
+def race[Key](
     contenders: Mapping[Key, Captured], rounds: int = 9, rest: float = 0.0
 ) -> dict[Key, float]:
     """Median times. Contenders take turns, because the card slows as it heats.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any
 from unittest import mock
 
 import sympy
@@ -29,8 +29,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 aten = torch.ops.aten
 tree_map = pytree.tree_map
 tree_leaves = pytree.tree_leaves
@@ -43,7 +41,7 @@ def size_expression(size: int | torch.SymInt) -> sympy.Expr:
 
 def size_hint(size: int | torch.SymInt) -> int:
     """Its value in the traced call, without a guard. One that depends on data counts as 0."""
-    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def operator_name(node: Node) -> str:
@@ -459,7 +457,7 @@ def with_dynamic_sizes(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def traced_only_inline(function: Function) -> Function:
+def traced_only_inline[Function: Callable[..., Any]](function: Function) -> Function:
     """Called from code that is not traced, as a compiled model's own hooks are, it runs eagerly."""
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return function

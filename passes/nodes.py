@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Any
 
 import sympy
 import torch
@@ -14,8 +14,6 @@ from torch.fx import Node
 from moefuse.torch_internals import operator_name, size_expression
 
 Shape = tuple[sympy.Expr, ...]
-Choice = TypeVar("Choice")
-Result = TypeVar("Result")
 
 CAST = "prims::convert_element_type"
 # These keep the row-major order of the elements if they keep their number.
@@ -35,7 +33,9 @@ class Refusal(Exception):
         super().__init__(f"{reason} ({line})" if line else reason)
 
 
-def first_accepted(attempt: Callable[[Choice], Result], choices: Iterable[Choice]) -> Result:
+def first_accepted[Choice, Result](
+    attempt: Callable[[Choice], Result], choices: Iterable[Choice]
+) -> Result:
     """If every choice is refused, the reason is that of the first."""
     refusals = []
     for choice in choices:

@@ -2,7 +2,7 @@
 
 import operator as python_operators
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import sympy
@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from moefuse.ir.formula import COMPARISONS
 
-Size: TypeAlias = int | sympy.Expr
+type Size = int | sympy.Expr
 
 
 class _Interned(type):

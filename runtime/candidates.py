@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from moefuse.ir.linear import LinearTactic
 from moefuse.ir.strategy import Schedule
@@ -36,10 +36,9 @@ FLOAT32 = [(64, 32, 4, 3), (64, 32, 8, 3), (128, 32, 4, 3), (128, 32, 8, 3), (64
 
 AnyCase = Case | LinearCase
 AnyTactic = Tactic | LinearTactic
-Chosen = TypeVar("Chosen", bound=AnyTactic)
 
 
-class Family(NamedTuple, Generic[Chosen]):
+class Family[Chosen: AnyTactic](NamedTuple):
     """Tactics that differ from `base` only in some fields. Any mix of the choices is legal."""
 
     base: Chosen

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,7 +27,6 @@ from moefuse.runtime.case import Case
 from moefuse.runtime.launcher import CallLauncher, Work
 from moefuse.runtime.loader import interpreting
 from moefuse.runtime.operands import (
-    Operand,
     check_operands,
     check_router_operands,
     layouts_of,
@@ -41,8 +39,6 @@ from moefuse.runtime.workspace import View, Workspace, workspace_of
 from moefuse.torch_internals import matmul_precision
 
 REMEMBERED_CALLS = 4096
-
-Program = TypeVar("Program", Plan, Router, LinearPlan, Step)
 
 
 @functools.cache
@@ -123,7 +119,7 @@ class RouterLauncher(CallLauncher):
 Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
-class Executor(Generic[Program]):
+class Executor[Program: (Plan, Router, LinearPlan, Step)]:
     """Runs a plan, a router or a step, with one launcher for each kind of call."""
 
     def __init__(
@@ -138,7 +134,7 @@ class Executor(Generic[Program]):
         self._prepare: Callable[[Program, dict[str, Tensor]], CallLauncher] = prepare
         self._runs: dict[Hashable, Run] = {}
 
-    def named(self, operands: Sequence[Operand]) -> dict[str, Operand]:
+    def named[Operand](self, operands: Sequence[Operand]) -> dict[str, Operand]:
         return named(self.operand_names, operands)
 
     def run(self, operands: Sequence[Tensor]) -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,8 +16,6 @@ from moefuse.torch_internals import matmul_precision
 ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOAT_DTYPES = (*COMPUTE_DTYPES, torch.float64)
 ROUTER_DTYPES = (*COMPUTE_DTYPES, torch.bool)
-
-Operand = TypeVar("Operand")
 
 
 def tf32_allowed(dtype: torch.dtype = torch.float32) -> bool:
@@ -37,7 +34,7 @@ def allowed_dtypes(spec: MoeSpec, name: str) -> tuple[torch.dtype, ...]:
     return {"ids": ID_DTYPES, "scalars": (torch.float32,)}.get(name, FLOAT_DTYPES)
 
 
-def named(names: Collection[str], values: Sequence[Operand]) -> dict[str, Operand]:
+def named[Operand](names: Collection[str], values: Sequence[Operand]) -> dict[str, Operand]:
     if len(names) != len(values):
         raise ValueError(f"this plan takes a list of {list(names)}, got {len(values)} tensors")
     return dict(zip(names, values, strict=True))

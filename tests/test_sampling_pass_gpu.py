@@ -39,6 +39,10 @@ def gpt_fast_sample(logits):
     return samplers.gpt_fast_sample(logits[:, None].bfloat16(), 0.7, 200)[0]
 
 
+def verify_all_rows(target, draft, drafts):
+    return samplers.verify_all_rows(target, draft, drafts, 0.9)
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "function",
@@ -54,9 +58,7 @@ def test_results_equal_eager(function, mode, launched):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(
-    "function", [transformers_sample, gpt_fast_sample, samplers.verify_all_rows]
-)
+@pytest.mark.parametrize("function", [transformers_sample, gpt_fast_sample, verify_all_rows])
 def test_calls_draw_afresh_and_a_seed_repeats_them(function, mode):
     given = inputs_for(function, 32)
     fast = compiled(function, given, mode)

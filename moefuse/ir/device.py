@@ -64,7 +64,7 @@ def describe(device: torch.device, arch: str | None = None) -> Device:
         name=card.name,
         arch=capability,
         processors=card.multi_processor_count,
-        shared_bytes=card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+        shared_bytes=card.shared_memory_per_block_optin,
         bytes_per_us=transfers_per_us * card.memory_bus_width / 8,
         flops_per_us=sibling.flops_per_us * card.multi_processor_count / sibling.processors,
     )

@@ -6,7 +6,7 @@ import json
 import typing
 from enum import Enum
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any
 
 import sympy
 import torch
@@ -15,8 +15,6 @@ from moefuse.ir.files import parse
 from moefuse.ir.sizes import parse_size
 
 FORMAT_VERSION = 4  # the later formats only added fields, each with a default
-
-Stored = TypeVar("Stored")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -62,7 +60,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps({"format": FORMAT_VERSION, **to_data(value)}, indent=indent)
 
 
-def read_fields(kind: type[Stored], data: Any, what: str) -> Stored:
+def read_fields[Stored](kind: type[Stored], data: Any, what: str) -> Stored:
     """`from_data`, with one kind of error for whatever is wrong with the data."""
     try:
         return from_data(kind, data)
@@ -73,5 +71,5 @@ def read_fields(kind: type[Stored], data: Any, what: str) -> Stored:
     raise ValueError(f"{what} does not hold a {kind.__name__.lower()}: {problem}")
 
 
-def from_json(kind: type[Stored], text: str | bytes, what: str = "this plan") -> Stored:
+def from_json[Stored](kind: type[Stored], text: str | bytes, what: str = "this plan") -> Stored:
     return read_fields(kind, parse(text, what, FORMAT_VERSION), what)

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
@@ -14,8 +14,6 @@ COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_EXPERTS = 4096  # the sort keeps one counter for each expert in registers
 MAX_TOP_K = 256  # the finalize step is unrolled over a token's slots
 MAX_SLOTS = 2**30  # positions in the sorted order are 32-bit
-
-Value = TypeVar("Value")
 
 
 class Pairing(StrEnum):
@@ -60,7 +58,7 @@ class Weighing(StrEnum):
     OUTPUT = "output"
 
 
-class Operands(NamedTuple, Generic[Value]):
+class Operands[Value](NamedTuple):
     """A layer's inputs, in the order that `torch.ops.moefuse.moe` takes them.
 
     Weights are [experts, outputs, inputs] with any strides. `up` also holds the gate unless the

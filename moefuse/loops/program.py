@@ -135,6 +135,8 @@ class _Writer:
         self.cut, self.growth, self.plan, self.adapted = cut, growth, plan, adapted
         self.dtype = cut.trace.tensors[cut.layer.operands["down"].paths[0]].held.dtype
         self.tracer = GraphAppendingTracer(Graph())
+        self.stacks: Any  # a proxy can be indexed, which its type does not say
+        self.arguments: Any
         self.module, self.stacks, self.arguments, self.adapters = (
             self.tracer.create_proxy("placeholder", name, (), {})
             for name in ("module", "stacks", "arguments", "adapters")

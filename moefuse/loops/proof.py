@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.fx import Graph
@@ -25,15 +25,13 @@ from moefuse.loops.trace import Call
 from moefuse.passes.nodes import Refusal
 from moefuse.torch_internals import child_table, outside_any_call
 
-Result = TypeVar("Result")
-
 REPEATED_IDS = (
     "it does not add an expert twice for a token that names it twice, and its caller may pass such "
     "ids: add with index_add_, or prepare the module that holds the router"
 )
 
 
-def _first(search: Search, attempt: Callable[[Cut], Result]) -> Result:
+def _first[Result](search: Search, attempt: Callable[[Cut], Result]) -> Result:
     """The outcome of the earliest cut that is not refused."""
     refusals = []
     try:

@@ -3,13 +3,10 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import torch
 
 from moefuse.torch_internals import own_cublas_workspace
-
-Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
@@ -24,7 +21,9 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def capture(work: Callable[[], Result], device: torch.device) -> Callable[[], Result] | None:
+def capture[Result](
+    work: Callable[[], Result], device: torch.device
+) -> Callable[[], Result] | None:
     """Record work that has run before, and do not run it. Each replay overwrites the result."""
     if device.type != "cuda":
         return None

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,8 +18,6 @@ from moefuse.speculation.rules import Rules, read_rules
 
 LEAST_CAPACITY = 256
 MOST_EXCESS = 4  # attention reads a whole cache, so one that is far too long is given up
-
-Result = TypeVar("Result")
 
 
 def capacity_for(columns: int) -> int:
@@ -71,7 +69,7 @@ class Session:
         rules = read_rules(request, vocabulary, device)
         return Round(batch, rules, (self.target, target), (self.draft, draft), drafts, vocabulary)
 
-    def repeat(self, work: Callable[[Round], Result], round: Round) -> Iterator[Result]:
+    def repeat[Result](self, work: Callable[[Round], Result], round: Round) -> Iterator[Result]:
         """Run `work` once for each result that is asked for.
 
         The first run is never a replay. It compiles what a capture needs, and it has Dynamo check
@@ -82,7 +80,9 @@ class Session:
         while True:
             yield replay() if replay else work(round)
 
-    def _replay(self, work: Callable[[Round], Result], round: Round) -> Callable[[], Result] | None:
+    def _replay[Result](
+        self, work: Callable[[Round], Result], round: Round
+    ) -> Callable[[], Result] | None:
         runs = self.target.compiled.last_run, self.draft.compiled.last_run
         if not all(runs):
             return None

@@ -7,7 +7,6 @@ a guard.
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
 
 import sympy
 from torch.fx import Node
@@ -15,7 +14,7 @@ from torch.fx import Node
 from moefuse.passes.nodes import shape_of
 from moefuse.passes.terms import Digit, Position, Quotient, Size, Term, quotient
 
-Sizes: TypeAlias = tuple[Size, ...]
+type Sizes = tuple[Size, ...]
 
 ORIGIN = Position(frozenset(), 0)
 

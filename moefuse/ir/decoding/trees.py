@@ -35,7 +35,7 @@ def check_trees(size: Sizes, layer_idx: int = 0) -> None:
         )
 
 
-def check_rows(size: Sizes, least: int) -> None:
+def check_rows(size: Sizes, least: int | torch.SymInt) -> None:
     check_vocabulary(size["V"])
     if size["R"] < least:
         raise ValueError(f"logits must have {least} rows or more, got {size['R']}")
