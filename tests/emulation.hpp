@@ -1,4 +1,4 @@
-// What `cut.cuh` needs of a GPU, on a CPU. It takes the place of basics.cuh and cluster.cuh.
+// What `cut.cuh` needs of a GPU, on a CPU. It takes the place of basics, cluster and warp.cuh.
 // Each thread is a coroutine that runs until its next barrier, so a missing barrier shows.
 #include <ucontext.h>
 
@@ -29,7 +29,6 @@ constexpr int ceil_div(int size, int step) { return (size + step - 1) / step; }
 
 float __uint_as_float(uint32 bits) { return std::bit_cast<float>(bits); }
 uint32 __float_as_uint(float value) { return std::bit_cast<uint32>(value); }
-uint32 __float2uint_rn(float value) { return std::llrint(value); }
 int __ffs(uint32 bits) { return std::countr_zero(bits) + 1; }
 int __clzll(uint64 bits) { return std::countl_zero(bits); }
 float minimum(float a, float b) { return a > b ? b : a; }
@@ -55,6 +54,8 @@ Barrier cluster;
 ucontext_t scheduler;
 Thread* running;
 Block& own_block() { return blocks[blockIdx.x % blocks.size()]; }
+int uniform(int value) { return value; }
+int own_warp() { return threadIdx.x / 32; }
 
 void wait_at(Barrier& barrier, int threads) {
     running->awaited = &barrier, running->round = barrier.round;

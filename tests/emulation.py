@@ -14,7 +14,7 @@ NUMBERS = {"int": ctypes.c_int, "int64": ctypes.c_int64, "float": ctypes.c_float
 class Emulated:
     def __init__(self, kernel, folder):
         source = kernel.source
-        for name in ("basics.cuh", "cluster.cuh"):
+        for name in ("basics.cuh", "cluster.cuh", "warp.cuh"):
             source = source.replace(_headers(name)[name], "")
         declared = re.search(rf"{kernel.name}\(([^)]*)\)", source)[1]
         self.kernel, self.parameters = kernel, [each.split() for each in declared.split(",")]

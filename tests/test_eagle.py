@@ -1,11 +1,8 @@
 """The EAGLE operators against outside vectors, and against their definitions in plain Python."""
 
-import json
 import math
-import os
 import random
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import sympy
@@ -16,9 +13,9 @@ from moefuse.ir.decoding import FirstDraftInputs, LaterDraftInputs
 from tests import trees
 from tests.support import DEVICE
 from tests.trees import lists, padded, tensors
+from tests.vectors import cases_of
 
 gpu = pytest.mark.gpu
-VECTORS = Path(os.environ.get("MOEFUSE_VECTORS") or Path(__file__).parents[2] / "shared/vectors")
 
 
 @pytest.fixture(params=["kernels", "definition"])
@@ -42,11 +39,7 @@ def assert_starts_with(actual, expected, tolerance, where):
 
 @pytest.mark.parametrize("name", ["eagle_prepare", "eagle_accept", "eagle_decode"])
 def test_outside_vectors(name, each_way):
-    if not (path := VECTORS / f"{name}.json").exists():
-        pytest.skip("the vectors are not part of the project: set MOEFUSE_VECTORS to their folder")
-    cases = json.loads(path.read_text())["cases"]
-    assert cases
-    for case in cases:
+    for case in cases_of(name):
         params = case["params"]
         tolerance, dtype = params.pop("atol", 0), params.pop("logits_dtype", "float32")
         params.pop("logits_reconstructed", None)

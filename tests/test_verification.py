@@ -11,10 +11,19 @@ from moefuse.ir.decoding.draw import Draw
 from moefuse.runtime.step_operator import STEP
 from tests.distributions import distribution, follows
 from tests.support import DEVICE
+from tests.vectors import cases_of
 
 tensor = functools.partial(torch.tensor, device=DEVICE)
 randn = functools.partial(torch.randn, device=DEVICE)
 uncut = pytest.mark.parametrize("way", ["definition", "triton"], indirect=True)
+
+
+@uncut
+def test_outside_vectors(way):
+    for case in cases_of("chain_rejection"):
+        given = {name: tensor(values) for name, values in case["inputs"].items()}
+        (out,) = ops.rejection_sample(**case["params"], **given)
+        assert out.tolist() == case["expected"]["output_token_ids"]
 
 
 def packed_by_hand(given):

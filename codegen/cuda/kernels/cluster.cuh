@@ -6,8 +6,13 @@ template <class Shared> __device__ inline Shared& shared_memory() {
     return *reinterpret_cast<Shared*>(bytes);
 }
 
+// Publishes only what a block wrote to its own shared memory. The barrier's default would wait for
+// global memory too, and takes several times as long.
 __device__ inline void meet_cluster() {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#elif __CUDA_ARCH__ >= 900
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 #endif
 }

@@ -37,7 +37,7 @@ template <class Rules> struct Cut {
         for (float logit : maxima)
             if (logit >= -LARGEST)
                 atomicAdd(search.scratch.bins + search.row.bin_of(logit),
-                          search.weight_of(logit, goal.by_mass));
+                          search.weight_of(logit, 0, goal.by_mass));
         const int bin = search.cross({false}, [&](uint32) { return goal.weight; }).bin;
         return bin < 0 ? LAST_KEY : search.row.window_of(bin).last;
     }
@@ -55,12 +55,12 @@ template <class Rules> struct Cut {
         for (int each = 0; each < PER_THREAD; ++each)
             if (is_live[each] && owns(group_of(each)))
                 search.scratch.live[atomicAdd(&search.scratch.live_count, 1)] = group_of(each);
-        search.team.meet();
+        __syncthreads();
         return true;
     }
 
     // Writes the masses of the groups. The first block gets their total.
-    __device__ float weigh_kept(float cut, int last_rank) const {
+    __device__ float weigh_kept(float cut, int last_rank) {
         Scratch& scratch = search.scratch;
         search.for_each_batch([&](const auto& batch) {
             float mass = 0;
@@ -74,16 +74,14 @@ template <class Rules> struct Cut {
                 mass = 0;
             });
         });
-        __syncthreads();
-        for (int each = 0; each < PER_THREAD; ++each)
-            if (int group = group_of(each); owns(group)) {
-                survey.masses[group] = scratch.kept[group];
-                if (search.team.together && member)
-                    *search.team.of_member(scratch.kept + group, 0) = scratch.kept[group];
-            }
-        if (search.team.together) search.team.meet();
+        // The first block sums them all, so the bits do not depend on the size of the cluster.
+        search.team.meet();
         float total = 0;
-        for (int each = 0; each < PER_THREAD; ++each) total += scratch.kept[group_of(each)];
+        for (int each = 0; each < PER_THREAD; ++each)
+            if (int group = group_of(each); member == 0 && group < Rules::GROUPS)
+                total += survey.masses[group] =
+                    *search.team.of_member(scratch.kept + group, group % Rules::BLOCKS);
+        if (search.team.together) search.team.meet();
         return sum_block(total, scratch.by_warp[2]);
     }
 

@@ -52,6 +52,7 @@ template <class Rules> struct Search {
     Team<Rules::BLOCKS> team = {false};
     Window listed_window = Window{1, 0};
     int listed = 0;
+    bool is_backwards = false;
 
     static __device__ uint32 portion(float share, uint32 whole) {
         double exact = double(share) * whole;
@@ -62,15 +63,26 @@ template <class Rules> struct Search {
         return min(whole, goal.share < 0 ? goal.weight : portion(goal.share, whole));
     }
 
-    __device__ uint32 weight_of(float logit, bool by_mass) const {
-        return by_mass ? __float2uint_rn(row.mass_of(logit) * per_mass) : 1;
+    // Tokens round up at different points, so that the errors of equal logits cancel. Token 0 has
+    // the least weight for its logit.
+    __device__ uint32 weight_of(float logit, uint32 token, bool by_mass) const {
+        const float nudge = (token % Row::STRIP + 0.5f) / Row::STRIP;
+        return by_mass ? uint32(fmaf(row.mass_of(logit), per_mass, nudge)) : 1;
+    }
+
+    __device__ uint32 weight_of(uint64 key, bool by_mass) const {
+        return weight_of(logit_in(key), Row::token_by_rank(key & ALL_TIES), by_mass);
     }
 
     // Calls take(batch) with several strips of this block's live groups at a time.
-    template <class Take> __device__ void for_each_batch(Take take) const {
-        const int count = scratch.live_count;
+    // Each pass starts where the last one ended, which is still in L2.
+    template <class Take> __device__ void for_each_batch(Take take) {
+        const int count = uniform(scratch.live_count), warp = own_warp();
+        const int batches = ceil_div(count - warp, WARPS * IN_FLIGHT);
+        is_backwards = !is_backwards;
 #pragma unroll 1
-        for (int place = threadIdx.x / 32; place < count; place += WARPS * IN_FLIGHT) {
+        for (int done = 0; done < batches; ++done) {
+            const int place = warp + (is_backwards ? batches - 1 - done : done) * WARPS * IN_FLIGHT;
 #pragma unroll 1
             for (int offset = 0; offset < Rules::GROUP; offset += Row::STRIP) {
                 Batch batch = {place, offset, ceil_div(count - place, WARPS)};
@@ -103,7 +115,7 @@ template <class Rules> struct Search {
     }
 
     // Few tokens are near a window. So a lane first marks its own, and then reads only those again.
-    template <class Take> __device__ void for_each_key(Window window, Take take) const {
+    template <class Take> __device__ void for_each_key(Window window, Take take) {
         auto offer = [&](uint64 key) {
             if (window.holds(key)) take(key);
         };
@@ -186,8 +198,7 @@ template <class Rules> struct Search {
         constexpr int SHARERS = THREADS / FEW;
         if (threadIdx.x < listed) {
             const uint64 key = scratch.list[threadIdx.x];
-            scratch.weights[threadIdx.x] =
-                window.holds(key) ? weight_of(logit_in(key), goal.by_mass) : 0;
+            scratch.weights[threadIdx.x] = window.holds(key) ? weight_of(key, goal.by_mass) : 0;
         }
         __syncthreads();
         const int own = threadIdx.x / SHARERS;
@@ -206,18 +217,21 @@ template <class Rules> struct Search {
     }
 
     // A digit is the bin of a key if `shift` is BIN_SHIFT, and else counts from the window's start.
-    __device__ void fill_histogram(Window window, int shift, bool by_mass) const {
+    __device__ void fill_histogram(Window window, int shift, bool by_mass) {
         if (window.is_whole())
             return for_each_batch([&](const Batch& batch) {
-                auto add = [&](int, int, float logit) {
-                    if (logit >= -LARGEST)
-                        atomicAdd(scratch.bins + row.bin_of(logit), weight_of(logit, by_mass));
+                auto add = [&](int number, int, float logit) {
+                    // What has no weight adds a zero to a bin of its own lane, which saves a branch.
+                    const bool exists = logit >= -LARGEST;
+                    const int token = Row::token_of(0, number % Row::PER_LANE);
+                    atomicAdd(scratch.bins + (exists ? row.bin_of(logit) : own_lane()),
+                              weight_of(logit, token, by_mass) * exists);
                 };
                 for_each_logit(batch, add, [](int) {});
             });
         for_each_key(window, [&](uint64 key) {
             uint32 digit = (key - window.first) >> shift;
-            atomicAdd(scratch.bins + digit, weight_of(logit_in(key), by_mass));
+            atomicAdd(scratch.bins + digit, weight_of(key, by_mass));
         });
     }
 

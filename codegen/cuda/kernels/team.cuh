@@ -3,6 +3,7 @@
 
 #include "basics.cuh"
 #include "cluster.cuh"
+#include "warp.cuh"
 
 // Each warp repeats the work that steers a search, so more would be slower.
 constexpr int THREADS = 512, WARPS = THREADS / 32;
