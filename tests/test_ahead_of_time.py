@@ -140,3 +140,21 @@ def test_routers_and_shared_experts_compile_and_fit(arch, tmp_path):
         used = json.loads(path.with_suffix(".json").read_text())
         assert used["shared_bytes"] <= gpu.shared_bytes, path
         assert used["stack_bytes"] <= 16, path
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
+def test_sampling_and_verification_compile_and_fit(arch, tmp_path):
+    def decode(target, draft, ids):
+        first = moefuse.ops.filter_logits(target[:, 0], temperature=0.7, top_k=50, top_p=0.9)
+        given = dict(draft_token_ids=ids, target_logits=target, draft_logits=draft)
+        return moefuse.ops.sample(first), moefuse.ops.rejection_sample_logits(**given)
+
+    logits = torch.empty(2, 9, 151_936, dtype=torch.bfloat16, device="meta")
+    given = logits[:, :5], logits[:, 5:], torch.empty(2, 4, dtype=torch.int64, device="meta")
+    moefuse.dump(decode, given, tmp_path, options={"arch": arch})
+    reports = {path.stem: path.with_suffix(".json") for path in tmp_path.rglob("*.ptx")}
+    assert len(reports) == 7
+    for path in reports.values():
+        used = json.loads(path.read_text())
+        assert used["shared_bytes"] <= REFERENCE_DEVICES[arch].shared_bytes, path
+        assert used["stack_bytes"] == 0, path

@@ -148,6 +148,19 @@ def test_rare_tokens_of_a_large_vocabulary_get_their_share():
     assert follows(tokens, distribution(row))
 
 
+@pytest.mark.gpu
+def test_a_rows_probabilities_do_not_depend_on_its_batch():
+    made = dict(probability_dtype=torch.float32, options=Options(batch_invariant=True))
+    step, logits = (
+        Sampling(distribution=Distribution(top_p=Given.NUMBER), **made),
+        randn(70, 65_536),
+    )
+    alone, among_few, among_many = (
+        STEP([logits[:n]], [0.9], step.to_json())[0] for n in (1, 20, 70)
+    )
+    assert alone.any() and torch.equal(alone, among_few[:1]) and torch.equal(alone, among_many[:1])
+
+
 def test_a_generator_reproduces_its_tokens(launched):
     logits, generator = randn(6, 200), torch.Generator(DEVICE)
     state = torch.get_rng_state()

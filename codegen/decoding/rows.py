@@ -80,7 +80,8 @@ class Rows:
     def tile(self, rows: int) -> int:
         """The groups of a program: fewer while `rows` rows would leave processors idle."""
         share = power_of_two(math.ceil(rows * self.size / (4 * self.call.gpu.processors)))
-        tokens = min(max(share, LEAST_TILE), MOST_TILE)
+        least = MOST_TILE if self.call.step.options.batch_invariant else LEAST_TILE
+        tokens = min(max(share, least), MOST_TILE)
         return min(max(1, tokens // self.group), self.lanes)
 
     def tiles(self, tile: int) -> int:
