@@ -74,7 +74,7 @@ class Entry:
         types = {name: quoted(parameter.type) for name, parameter in self.parameters.items()}
         arguments = tuple_of([parameter.argument for parameter in self.parameters.values()])
         options = dict(num_warps=warps, num_stages=stages, launch_pdl=dependent_launch)
-        options |= {} if contracts else dict(enable_fp_fusion=False)
+        options |= dict(enable_fp_fusion=contracts)
         made = dict.fromkeys(["ids", *named] if "ids" in examples else named)
         main = [
             'torch.set_default_device("cpu" if INTERPRETED else "cuda")',

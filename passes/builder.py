@@ -56,15 +56,15 @@ class Builder:
         return self.call(aten.cat.default, [self.call(aten.mul.Tensor, one, n) for n in numbers])
 
 
-def size_arguments(node: Node) -> list[int | Node]:
-    """The node's shape, as the argument of a reshape ahead of it."""
+def size_arguments(node: Node, inferred: int = 1) -> list[int | Node]:
+    """The node's shape, as an argument ahead of it. So many sizes may be -1, as in a reshape."""
     known: dict[Any, int | Node] = {size: int(size) for size in shape_of(node) if size.is_number}
-    if sum(size not in known for size in shape_of(node)) > 1:
+    if sum(size not in known for size in shape_of(node)) > inferred:
         for other in node.graph.nodes:
             if other < node and isinstance(size := other.meta.get("val"), torch.SymInt):
                 known.setdefault(size_expression(size), other)
     sizes = [known.get(size, -1) for size in shape_of(node)]
-    if sizes.count(-1) > 1:
+    if sizes.count(-1) > inferred:
         raise Refusal("the graph holds no sizes for the layer's output: flatten the tokens", node)
     return sizes
 

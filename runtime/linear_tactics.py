@@ -57,7 +57,7 @@ EXPANDS = {
     1: Cut(16, 64, 64, 4, 1, thin=True, lanes=16),
     16: Cut(16, 64, 64, 4, 1, thin=True, lanes=256),
     256: Cut(32, 64, 64, 4, 1, thin=True, lanes=128),
-    math.inf: Cut(64, 128, 32, 4, 3),
+    math.inf: Cut(64, 128, 32, 4, 3, lanes=32),
 }
 
 

@@ -13,7 +13,7 @@ from moefuse.ir.decoding import FirstDraftInputs, LaterDraftInputs
 from tests import trees
 from tests.support import DEVICE
 from tests.trees import lists, padded, tensors
-from tests.vectors import cases_of
+from tests.vectors import cases_of, needs_vectors
 
 gpu = pytest.mark.gpu
 
@@ -38,6 +38,7 @@ def assert_starts_with(actual, expected, tolerance, where):
 
 
 @pytest.mark.parametrize("name", ["eagle_prepare", "eagle_accept", "eagle_decode"])
+@needs_vectors
 def test_outside_vectors(name, each_way):
     for case in cases_of(name):
         params = case["params"]

@@ -1,7 +1,6 @@
 """PEFT models under `prepare` and `compile`, against PEFT's own forward."""
 
 import copy
-import functools
 import io
 import itertools
 import warnings
@@ -37,7 +36,7 @@ pytestmark = pytest.mark.filterwarnings("error:running .*unfused")
 def each_loop_is_proved_once():
     proofs = Proofs(Options())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Proofs, "program", functools.partial(Proofs.program, proofs))
+        patch.setattr(Proofs, "program", staticmethod(proofs.program))
         yield
 
 

@@ -213,9 +213,11 @@ def test_a_verifier_becomes_one_step(name):
 
 def test_transformers_speculative_sampling_keeps_its_softmaxes():
     inputs = for_verifying()
+    arguments = inspect.signature(_speculative_sampling).parameters.keys()
+    unfinished = dict.fromkeys(arguments & {"is_done_candidate"}, False)  # in older releases
 
     def verify(drafts, draft, target):
-        return _speculative_sampling(drafts, draft, 3, target, False)
+        return _speculative_sampling(drafts, draft, 3, target, **unfinished)
 
     passed, counts = Passed(verify), set()
     for request in range(6):

@@ -11,7 +11,7 @@ from moefuse.ir.decoding.draw import Draw
 from moefuse.runtime.step_operator import STEP
 from tests.distributions import distribution, follows
 from tests.support import DEVICE
-from tests.vectors import cases_of
+from tests.vectors import cases_of, needs_vectors
 
 tensor = functools.partial(torch.tensor, device=DEVICE)
 randn = functools.partial(torch.randn, device=DEVICE)
@@ -19,6 +19,7 @@ uncut = pytest.mark.parametrize("way", ["definition", "triton"], indirect=True)
 
 
 @uncut
+@needs_vectors
 def test_outside_vectors(way):
     for case in cases_of("chain_rejection"):
         given = {name: tensor(values) for name, values in case["inputs"].items()}

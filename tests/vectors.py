@@ -9,9 +9,12 @@ import pytest
 FOLDER = Path(os.environ.get("MOEFUSE_VECTORS") or Path(__file__).parents[2] / "shared/vectors")
 
 
+needs_vectors = pytest.mark.skipif(
+    not FOLDER.exists(), reason="the vectors are not part of the project: set MOEFUSE_VECTORS"
+)
+
+
 def cases_of(name):
-    if not (path := FOLDER / f"{name}.json").exists():
-        pytest.skip("the vectors are not part of the project: set MOEFUSE_VECTORS to their folder")
-    cases = json.loads(path.read_text())["cases"]
+    cases = json.loads((FOLDER / f"{name}.json").read_text())["cases"]
     assert cases
     return cases

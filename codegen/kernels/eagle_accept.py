@@ -144,7 +144,7 @@ def accept_path(
     stops = tl.where(has_child & (draft == target), trees.columns, depth[None, :] + 1)
     reach = tl.min(tl.where(is_unused, 0, stops), 1)
     winner = tl.max(reach * path.shape[0] + (path.shape[0] - 1 - path))
-    best, length = path.shape[0] - 1 - winner % path.shape[0], winner // path.shape[0]
+    best, length = ~winner & (path.shape[0] - 1), winner // path.shape[0]
     length = tl.maximum(length, 1)
 
     tokens = tl.max(tl.where((path == best)[:, None] & (depth < length)[None, :], target, -1), 0)

@@ -1,13 +1,15 @@
 """Choosing a token at random: `multinomial`, or the best quotient of weight and noise."""
 
+import contextlib
 from typing import NamedTuple
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from moefuse.ir.decoding.step import FLOATS
+from moefuse.passes.builder import Builder, aten, erase_impure, size_arguments
 from moefuse.passes.decoding import idioms
 from moefuse.passes.decoding.idioms import name_of, scalar
-from moefuse.passes.nodes import Refusal, input_of, is_tensor, shape_of
+from moefuse.passes.nodes import Refusal, input_of, is_tensor, shape_of, value_of
 
 
 class Drawing(NamedTuple):
@@ -33,3 +35,13 @@ def drawing_in(node: Node) -> Drawing | None:
         return None
     is_paired = shape_of(weights) == shape_of(noise) and idioms.dtype_of(weights) in FLOATS
     return Drawing(node, weights, noise) if is_paired else None
+
+
+def detach_uniform_draws(graph: Graph) -> None:
+    """`rand_like(ratio)` reads only a shape, but would seem to wait for the test that it feeds."""
+    for node in graph.find_nodes(op="call_function", target=aten.rand_like.default):
+        if (value := value_of(node)).is_contiguous():
+            with contextlib.suppress(Refusal):
+                sizes, where = size_arguments(node, 0), dict(dtype=value.dtype, device=value.device)
+                node.replace_all_uses_with(Builder(node).call(aten.rand.default, sizes, **where))
+                erase_impure(node)

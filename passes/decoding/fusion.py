@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from moefuse.ir.decoding import StepPlan
 from moefuse.ir.device import describe
 from moefuse.ir.options import Options
+from moefuse.passes.decoding.draws import detach_uniform_draws
 from moefuse.passes.decoding.gates import is_gate
 from moefuse.passes.decoding.idioms import name_of
 from moefuse.passes.decoding.matcher import KINDS, RULES, Match, Rule, filtering
@@ -95,6 +96,7 @@ def _findings(graph: Graph, handle: Callable[[Match], Finding]) -> Iterator[Find
 
 
 def fuse_steps(graph: Graph, options: Options) -> list[Finding]:
+    detach_uniform_draws(graph)
     direct = [
         _called_directly(call, options)
         for call in graph.find_nodes(op="call_function", target=STEP)
