@@ -11,7 +11,10 @@ if not torch.cuda.is_available():
 from moefuse import torch_internals
 from moefuse.ir.spec import MoeSpec
 from moefuse.runtime import decoding, executor, launcher, loader, operator, step_operator
+from tests import interpreter
 from tests.emulation import Emulated
+
+interpreter.quicken()
 
 
 def pytest_runtest_setup(item):
