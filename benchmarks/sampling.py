@@ -1,6 +1,8 @@
 """Time sampling and verification in a CUDA graph, beside plain torch and FlashInfer.
 
 python -m benchmarks.sampling [--without torch FlashInfer compiled]
+
+"compiled" is plain torch under the moefuse backend, and "no graph" is the operator called eagerly.
 """
 
 import argparse
@@ -9,8 +11,11 @@ import importlib.util
 import math
 
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from moefuse import ops
+from moefuse.backend import backend
+from moefuse.cli.timing import without_graph
 from moefuse.report import table_text
 from moefuse.timing import capture, race
 
@@ -44,6 +49,20 @@ def torch_verify(drafts, target, draft):
     return tokens.where(place <= 0, -1)
 
 
+def warped(logits, warpers):
+    for warper in warpers:
+        logits = warper(None, logits)
+    return torch.multinomial(logits.softmax(-1), 1)[:, 0]
+
+
+compiled_warped = torch.compile(warped, backend=backend, fullgraph=True)
+
+
+def compiled_sample(logits, top_k, top_p):
+    warpers = [TopKLogitsWarper(top_k)] if top_k else []
+    return compiled_warped(logits, [*warpers, TopPLogitsWarper(top_p)])
+
+
 def flashinfer_sample(logits, top_k, top_p):
     from flashinfer import sampling
 
@@ -71,6 +90,7 @@ def moefuse_verify(drafts, target, draft):
 CONTENDERS = {
     "torch": (torch_sample, torch_verify),
     "FlashInfer": (flashinfer_sample, flashinfer_verify),
+    "compiled": (compiled_sample, torch.compile(torch_verify, backend=backend, fullgraph=True)),
     "moefuse": (moefuse_sample, moefuse_verify),
 }
 
@@ -116,7 +136,8 @@ def time_cell(work, names, batch, size, spread):
         run = CONTENDERS[name][function]
         assert is_right(run(*samples[0]), *samples[0]), f"{name} is wrong on {work}"
         graphs[name] = capture([functools.partial(run, *sample) for sample in samples])
-    return [f"{time:.1f}" for time in race(graphs).values()]
+    eager = without_graph(functools.partial(CONTENDERS["moefuse"][function], *samples[0]))
+    return [f"{time:.1f}" for time in (*race(graphs).values(), eager)]
 
 
 @torch.no_grad()
@@ -130,13 +151,15 @@ def main():
     names = [name for name in CONTENDERS if name not in without]
     print(f"{torch.cuda.get_device_name()}, in us")
     for work in WORK:
+        torch.compiler.reset()  # each vocabulary is a graph, and Dynamo keeps few
         rows = [
             [str(batch), str(size), kind, *time_cell(work, names, batch, size, spread)]
             for batch, size in SIZES
             for kind, spread in SPREADS.items()
         ]
         print(
-            f"\n{work}\n{table_text(['batch', 'vocabulary', 'logits', *names], rows)}", flush=True
+            f"\n{work}\n{table_text(['batch', 'vocabulary', 'logits', *names, 'no graph'], rows)}",
+            flush=True,
         )
 
 
