@@ -23,6 +23,7 @@ VOCABULARY, DRAFTS = 151_936, 4
 # No default was chosen by the last two.
 SIZES = [(1, VOCABULARY), (64, VOCABULARY), (7, 50_257), (200, 262_144)]
 SPREADS = {"flat": 1.0, "peaked": 5.0}  # of the logits: top-p keeps 60% of a row, or a few tokens
+SEEDED = dict(seed=0, offset=0)  # FlashInfer would read the generator on the host
 ROTATED_BYTES = 200e6  # inputs take turns, so that L2 does not hold them
 
 
@@ -67,15 +68,15 @@ def flashinfer_sample(logits, top_k, top_p):
     from flashinfer import sampling
 
     if top_k:
-        return sampling.top_k_top_p_sampling_from_logits(logits, top_k, top_p)
-    return sampling.top_p_sampling_from_probs(sampling.softmax(logits), top_p)
+        return sampling.top_k_top_p_sampling_from_logits(logits, top_k, top_p, **SEEDED)
+    return sampling.top_p_sampling_from_probs(sampling.softmax(logits), top_p, **SEEDED)
 
 
 def flashinfer_verify(drafts, target, draft):
     from flashinfer import sampling
 
     p, q = (logits.softmax(-1, dtype=torch.float32) for logits in (target, draft))
-    return sampling.chain_speculative_sampling(q, drafts.int(), p)[0]
+    return sampling.chain_speculative_sampling(q, drafts.int(), p, **SEEDED)[0]
 
 
 def moefuse_sample(logits, top_k, top_p):

@@ -14,6 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from moefuse import ops
+from moefuse.speculation.attention import CACHE  # its keyword differs between releases
 
 
 class Tree(NamedTuple):
@@ -38,9 +39,7 @@ class Packed:
 
     def __init__(self, model):
         self.model, self.cache = model, DynamicCache(config=model.config)
-        self.owners = torch.zeros(
-            0, dtype=torch.long, device=model.device
-        )  # of the cache's entries
+        self.owners = torch.zeros(0, dtype=torch.long, device=model.device)  # of its entries
 
     def __call__(self, tokens, positions, counts, sees=None):
         """`sees[i, u]` is whether token i sees the u-th of its request. The default is causal."""
@@ -53,7 +52,7 @@ class Packed:
             input_ids=tokens[None, : len(place)].long(),
             position_ids=positions[None, : len(place)].long(),
             attention_mask=torch.where(visible, 0, -torch.inf).to(self.model.dtype)[None, None],
-            past_key_values=self.cache,
+            **{CACHE: self.cache},
         ).logits[0]
 
     def commit(self, rows=slice(None)):
