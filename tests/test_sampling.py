@@ -1,6 +1,7 @@
 import functools
 import math
 
+import numpy
 import pytest
 import torch
 
@@ -196,6 +197,12 @@ def test_gradients_reach_filtered_logits_and_do_not_hinder_tokens(launched):
             kept = ops.filter_logits(logits, temperature=0.5, top_k=3)
         kept[kept.isfinite()].sum().backward()
     assert torch.equal(logits.grad, 2.0 * kept.isfinite())
+
+
+def test_settings_may_be_numpy_numbers(by_definition):
+    logits = randn(2, 9)
+    kept = ops.filter_logits(logits, temperature=numpy.float32(0.5), top_k=numpy.int64(3))
+    assert torch.equal(kept, ops.filter_logits(logits, temperature=0.5, top_k=3))
 
 
 def test_no_rows_give_no_tokens():

@@ -85,8 +85,9 @@ def test_packed_chains_follow_the_rule(way, has_draft):
 
 
 @uncut
-def test_packed_chains_with_no_drafts_or_more_than_stated(way):
+def test_packed_chains_with_no_drafts_or_more_than_stated(way, launched):
     assert ops.rejection_sample(**packed([0, 0])).output_token_ids.tolist() == [0, 1]
+    assert bool(launched) == bool(way)  # the definition could not be part of a CUDA graph
     given = packed([40, 1]) | dict(max_spec_len=4)
     out = ops.rejection_sample(**given | dict(draft_probs=given["target_probs"])).output_token_ids
     assert torch.equal(out[:15], given["draft_token_ids"][:15]) and 0 <= out[15] < 140

@@ -92,7 +92,7 @@ class StepCall:
         examples = dict.fromkeys(self.step.varying, str(EXAMPLE_TOKENS))
         examples |= {name: repr(kind(1)) for name, kind in self.step.numbers.items()}
         for name, (dtype, shape) in self._made.items():
-            examples[name] = f"torch.zeros({shape}, dtype={dtype})"
+            examples[name] = f"torch.full({shape}, {int(dtype.is_floating_point)}, dtype={dtype})"
         for name, declared in self.step.inputs.items():
             shape = tuple(size[each] if isinstance(each, str) else each for each in declared.shape)
             dtype = self.dtypes[name]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor
@@ -20,11 +21,12 @@ def _checked(name: str, value: Any) -> Any:
     if value is None or isinstance(value, Tensor):
         return value
     is_count = name.endswith("top_k")
-    if isinstance(value, bool) or not isinstance(value, int if is_count else (int, float)):
+    kind: Any = Integral if is_count else Real
+    if isinstance(value, bool) or not isinstance(value, kind):
         wanted = "an int" if is_count else "a number"
         raise TypeError(f"{name} must be {wanted} or a tensor, got {type(value).__name__}")
     if is_count:
-        return value if 0 < value < MAX_VOCABULARY else None
+        return int(value) if 0 < value < MAX_VOCABULARY else None
     is_share = name.endswith("top_p")
     if not (0 <= value <= 1 if is_share else 0 <= value < math.inf):
         raise ValueError(f"{name} must be {'0 to 1' if is_share else '0 or more'}, got {value}")

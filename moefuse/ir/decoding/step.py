@@ -40,6 +40,7 @@ class Step:
 
     @property
     def inputs(self) -> dict[str, Input]:
+        """A call whose first input is empty launches nothing, and runs the definition."""
         raise NotImplementedError
 
     @property

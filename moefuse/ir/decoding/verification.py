@@ -61,10 +61,9 @@ class Verification(Step):
     @property
     def inputs(self) -> dict[str, Input]:
         drafts = ("T",) if self.packed else ("B", "N")
-        inputs = {"draft_token_ids": Input(drafts, strided=not self.packed)}
-        if self.packed:
-            counts = ("num_draft_tokens", "cu_num_draft_tokens", "bonus_token_ids")
-            inputs |= dict.fromkeys(counts, Input(("B",)))
+        by_request = ("num_draft_tokens", "cu_num_draft_tokens", "bonus_token_ids")
+        inputs = dict.fromkeys(by_request if self.packed else (), Input(("B",)))
+        inputs["draft_token_ids"] = Input(drafts, strided=not self.packed)
         inputs |= self.target.inputs(self.target_name, *(drafts if self.packed else ("B", "R")))
         if self.draft:
             inputs |= self.draft.inputs(self.draft_name, *drafts)
