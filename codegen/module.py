@@ -73,8 +73,12 @@ class Entry:
         named = [name for name, parameter in self.parameters.items() if parameter.is_named]
         types = {name: quoted(parameter.type) for name, parameter in self.parameters.items()}
         arguments = tuple_of([parameter.argument for parameter in self.parameters.values()])
-        options = dict(num_warps=warps, num_stages=stages, launch_pdl=dependent_launch)
-        options |= dict(enable_fp_fusion=contracts)
+        options = dict(
+            num_warps=warps,
+            num_stages=stages,
+            launch_pdl=dependent_launch,
+            enable_fp_fusion=contracts,
+        )
         made = dict.fromkeys(["ids", *named] if "ids" in examples else named)
         main = [
             'torch.set_default_device("cpu" if INTERPRETED else "cuda")',

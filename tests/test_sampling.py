@@ -152,10 +152,8 @@ def test_rare_tokens_of_a_large_vocabulary_get_their_share():
 @pytest.mark.gpu
 def test_a_rows_probabilities_do_not_depend_on_its_batch():
     made = dict(probability_dtype=torch.float32, options=Options(batch_invariant=True))
-    step, logits = (
-        Sampling(distribution=Distribution(top_p=Given.NUMBER), **made),
-        randn(70, 65_536),
-    )
+    step = Sampling(distribution=Distribution(top_p=Given.NUMBER), **made)
+    logits = randn(70, 65_536)
     alone, among_few, among_many = (
         STEP([logits[:n]], [0.9], step.to_json())[0] for n in (1, 20, 70)
     )

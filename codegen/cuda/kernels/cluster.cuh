@@ -7,7 +7,7 @@ template <class Shared> __device__ inline Shared& shared_memory() {
 }
 
 // Publishes only what a block wrote to its own shared memory. The barrier's default would wait for
-// global memory too, and takes several times as long.
+// global memory too.
 __device__ inline void meet_cluster() {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
     asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
