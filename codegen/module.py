@@ -21,6 +21,8 @@ TRITON_TYPES = {
     torch.int8: "i8",
     torch.uint8: "u8",
     torch.bool: "u1",
+    torch.float8_e4m3fn: "u8",
+    torch.float8_e8m0fnu: "u8",
 }
 EXAMPLE_TOKENS = 4
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 import sympy
 import torch
 
+from moefuse.ir.codes import Code
+from moefuse.ir.formats import blocks_in
 from moefuse.ir.plan import Buffer, Stage
 from moefuse.ir.sizes import T
 from moefuse.ir.spec import MoeSpec
@@ -16,7 +18,7 @@ BUFFER_ALIGNMENT = 512  # that of torch's CUDA allocator
 
 
 def required_buffers(
-    spec: MoeSpec, schedule: Schedule, finalize: Finalize, sharing: Sharing | None = None
+    spec: MoeSpec, arch: int, schedule: Schedule, finalize: Finalize, sharing: Sharing | None = None
 ) -> list[Buffer]:
     def buffer(
         name: str, dtype: torch.dtype, shape: list[sympy.Expr], born: Stage, last_read: Stage
@@ -33,7 +35,7 @@ def required_buffers(
         if aside or schedule is not Schedule.SLOT:
             life = (Stage.COUNT if aside else Stage.DOWN, Stage.FINISH)
             buffers.append(buffer("shared_parts", spec.dtype, [T, spec.out_features], *life))
-    buffers += _lora_buffers(spec, schedule)
+    buffers += _lora_buffers(spec, schedule) + _input_buffers(spec, arch, schedule)
     if schedule is Schedule.SLOT:
         return buffers
 
@@ -56,6 +58,35 @@ def required_buffers(
         shape = [T, spec.out_features]
         buffers.append(buffer("sums", torch.float32, shape, Stage.COUNT, Stage.FINISH))
     return buffers
+
+
+def _input_buffers(spec: MoeSpec, arch: int, schedule: Schedule) -> list[Buffer]:
+    """What quantised weights multiply: codes with their scales, or else the numbers they mean.
+
+    The up projection's have a row for each token, or for each slot where experts differ. The down
+    projection's have the rows of `mid`.
+    """
+    listed: list[tuple[str, torch.dtype, sympy.Expr, int, Stage, Stage]] = []
+    for stage, born in ((Stage.UP, Stage.COUNT), (Stage.DOWN, Stage.UP)):
+        format, depth = spec.format_of(stage), spec.stack_size(stage)[1]
+        if not (format and format.changes_inputs):
+            continue
+        by_slot = stage is Stage.DOWN or format.inputs_differ_by_expert
+        rows, life = T * (spec.top_k if by_slot else 1), (born, stage)
+        are_given = stage is Stage.UP and spec.x_is_rounded
+        as_codes = schedule is not Schedule.SLOT and format.multiplies_codes(arch)
+        if as_codes and format.rounding:
+            code, blocks = format.code, blocks_in(depth, format.rounding.block)
+            dtype = Code.FP8.dtype if code is Code.FP4 else torch.float32
+            listed.append((f"{stage}_row_scales", dtype, rows, blocks, *life))
+            if not are_given:
+                listed.append((f"{stage}_codes", code.dtype, rows, depth // code.per_byte, *life))
+        if not as_codes or (are_given and spec.lora_lanes(down=False)):
+            listed.append((f"{stage}_values", spec.dtype, rows, depth, *life))
+    return [
+        Buffer(name, dtype, (rows, sympy.S(columns)), born, last_read)
+        for name, dtype, rows, columns, born, last_read in listed
+    ]
 
 
 def _lora_buffers(spec: MoeSpec, schedule: Schedule) -> list[Buffer]:

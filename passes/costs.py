@@ -45,7 +45,7 @@ def flops(spec: MoeSpec, schedule: Schedule) -> sympy.Expr:
 
 def weight_bytes(spec: MoeSpec, schedule: Schedule) -> sympy.Expr:
     reads = T * spec.top_k if schedule is Schedule.SLOT else experts_hit(spec)
-    return reads * spec.weights_per_expert * spec.dtype.itemsize
+    return reads * spec.bytes_per_expert
 
 
 def finalize_work(spec: MoeSpec, finalize: Finalize) -> tuple[int, sympy.Expr]:

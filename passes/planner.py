@@ -120,7 +120,8 @@ def make_plan(spec: MoeSpec, device: Device, options: Options, transposed: bool 
 
     def regime(tokens: int) -> Regime:
         schedule, finalize, sharing = strategy = best(tokens)
-        return Regime(tokens, schedule, finalize, *pack(required_buffers(spec, *strategy)), sharing)
+        buffers = required_buffers(spec, device.arch, *strategy)
+        return Regime(tokens, schedule, finalize, *pack(buffers), sharing)
 
     regimes = tuple(map(regime, (1, *crossovers(best, pinned))))
     return _within_limit(Plan(spec, device, regimes, options))

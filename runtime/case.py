@@ -60,7 +60,11 @@ class Case(NamedTuple):
         """Whether the options allow the CUDA slot kernel. That always folds a shared expert."""
         target, regime = self.plan.options.target, self.regime
         allowed = target == Target.CUDA or (target is None and regime.sharing != Sharing.OVERLAP)
-        return allowed and regime.schedule is Schedule.SLOT and not self.plan.spec.branches
+        return (
+            allowed
+            and regime.schedule is Schedule.SLOT
+            and not (self.plan.spec.branches or self.plan.spec.is_quantized)
+        )
 
     @property
     def shrinks(self) -> list[Shrink]:

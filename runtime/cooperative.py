@@ -21,8 +21,9 @@ MOST_SUMS = 2048  # of one job; they lie in shared memory
 
 def is_quickest(spec: MoeSpec, gpu: Device) -> bool:
     """Where it was measured to match Triton's slot kernels or beat them, in fewer launches."""
-    streamed = spec.top_k * spec.weights_per_expert * spec.dtype.itemsize  # for each token
+    streamed = spec.top_k * spec.bytes_per_expert  # for each token
     suits = gpu.arch == 90 and spec.dtype.itemsize == 2 and not spec.branches
+    suits &= not spec.is_quantized
     return suits and 2**24 <= streamed <= 2**28
 
 

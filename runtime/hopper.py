@@ -44,6 +44,7 @@ def suits_layer(spec: MoeSpec, gpu: Device) -> bool:
         gpu.arch == 90
         and gpu.shared_bytes >= SHARED_BYTES
         and spec.dtype.itemsize == 2
+        and not spec.is_quantized
         and all(2 * size % ALIGNMENT == 0 for size in sizes)
     )
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
+from moefuse.ir.codes import Code
+from moefuse.ir.formats import OPERAND_DTYPES
 from moefuse.ir.layout import ALIGNMENT, Layout, is_read_in_place
 from moefuse.ir.linear import LinearSpec
 from moefuse.ir.plan import Plan
@@ -28,6 +30,13 @@ def allowed_dtypes(spec: MoeSpec, name: str) -> tuple[torch.dtype, ...]:
     if name.startswith("lora"):
         kinds = {"scale": (torch.float32,), "ranks": (torch.int32,)}
         return kinds.get(name.partition("_")[2], COMPUTE_DTYPES)
+    stack, _, part = name.partition("_")
+    if name in spec.format_shapes(0):
+        return OPERAND_DTYPES["input_scale" if stack == "x" else part]
+    if name in spec.stacks and (format := spec.format_of(name)):
+        return (format.code.dtype,)
+    if name == "x" and spec.x_is_rounded:
+        return (Code.FP8.dtype,)
     name = name.removeprefix("shared_").removeprefix("adapter_")
     if name in ("x", "gate", "up", "down"):
         return (spec.dtype,)

@@ -32,6 +32,7 @@ def folder() -> Path:
 
 def _gemms(spec: MoeSpec) -> dict[str, Any]:
     """No formula is part of the key, so one entry serves each spelling, router and epilogue."""
+    formats = [to_data(spec.up_format), to_data(spec.down_format), spec.x_is_rounded]
     return {
         "experts": spec.experts,
         "top_k": spec.top_k,
@@ -39,7 +40,9 @@ def _gemms(spec: MoeSpec) -> dict[str, Any]:
         "dtype": dtype_name(spec.dtype),
         "pairing": spec.pairing,
         "shared": spec.shared and _gemms(spec.shared),
-    } | ({"lora": [spec.adapters, *map(str, spec.branches)]} if spec.branches else {})
+        **({"lora": [spec.adapters, *map(str, spec.branches)]} if spec.branches else {}),
+        **({"formats": formats} if spec.is_quantized else {}),
+    }
 
 
 def _linear(spec: LinearSpec) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def test_buffers_that_live_together_never_overlap(seed):
     rng = random.Random(seed)
     spec = spec_of(*(rng.randint(1, limit) for limit in (9000, 9000, 600, 12)))
     for strategy in legal_strategies(spec, Options(deterministic=False)):
-        buffers, total = pack(required_buffers(spec, *strategy))
+        buffers, total = pack(required_buffers(spec, 90, *strategy))
         for tokens in (1, rng.randint(2, 300), 10**6):
             spans = {
                 b: (b.offset.subs(T, tokens), (b.offset + b.size).subs(T, tokens)) for b in buffers
@@ -117,7 +117,7 @@ def test_a_plan_survives_json():
 @pytest.mark.parametrize(
     "old, new, message",
     [
-        ('"format": 4', '"format": 99', "format 99"),
+        ('"format": 5', '"format": 99', "format 99"),
         ('"offset": "0"', '"offset": ' + json.dumps("__import__('os').getpid()"), "not a size"),
         ('"result": "v0"', '"result": "print(1)"', "malformed formula"),
         ('"experts": 8', '"experts": "print(1)"', "expected a value of type"),

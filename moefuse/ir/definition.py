@@ -1,6 +1,6 @@
 """The PyTorch definition of a layer. It runs on the CPU and wherever gradients are needed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moefuse.ir.branch import Adapted, Branch
+from moefuse.ir.formats import OF_WEIGHTS, WHOLE
 from moefuse.ir.plan import Plan
 from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing, Weighing
 
@@ -32,11 +33,25 @@ def _gate_and_up(pairing: Pairing, projected: Tensor) -> tuple[Tensor, ...]:
     return projected.chunk(2, dim=1)
 
 
+def _values_of_x(spec: MoeSpec, codes: Tensor, extras: Mapping[str, Tensor]) -> Tensor:
+    assert spec.up_format and spec.up_format.rounding
+    scale, block = (
+        extras.get("x_scale", extras.get("up_input_scale")),
+        spec.up_format.rounding.block,
+    )
+    assert scale is not None
+    if block != WHOLE:
+        scale = scale.repeat_interleave(block, 1)[:, : spec.hidden]
+    return (codes.float() * scale.float()).to(spec.dtype)
+
+
 def moe_definition(
     spec: MoeSpec, operands: Operands[Tensor], extras: Mapping[str, Tensor] | None = None
 ) -> Tensor:
-    """`extras` are the operands of LoRA and of the epilogue."""
+    """`extras` are the operands of the formats, of LoRA and of the epilogue."""
     given = extras or {}
+    if spec.x_is_rounded:
+        operands = operands._replace(x=_values_of_x(spec, operands.x, given))
     x, routed = operands.x, _sum_over_slots(spec, operands, given)
     if spec.epilogue is None:
         return _cast(routed, spec.out_dtype)
@@ -73,11 +88,40 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
+def _products(rows: Tensor, sizes: list[int], matrices: Iterable[Tensor]) -> Tensor:
+    chosen = (_cast(matrix, rows.dtype) for matrix in matrices)
+    return torch.cat([*map(torch.mm, rows.split_with_sizes(sizes), chosen)])
+
+
 def _grouped_product(rows: Tensor, stack: Tensor, experts: list[int], sizes: list[int]) -> Tensor:
     # The backward of an index would fill a whole stack for each expert.
     matrices = stack.mT.unbind() if torch.is_grad_enabled() else stack.mT
-    chosen = [_cast(matrices[each], rows.dtype) for each in experts]
-    return torch.cat([*map(torch.mm, rows.split_with_sizes(sizes), chosen)])
+    return _products(rows, sizes, map(matrices.__getitem__, experts))
+
+
+def _quantized_product(
+    spec: MoeSpec,
+    name: str,
+    rows: Tensor,
+    codes: Tensor,
+    extras: Mapping[str, Tensor],
+    groups: _Groups,
+) -> Tensor:
+    """One expert's weights are dequantised at a time."""
+    format, side = spec.format_of(name), "down" if name == "down" else "up"
+    assert format
+    if format.changes_inputs and not (side == "up" and spec.x_is_rounded):
+        shared = {key: extras[f"{side}_{key}"] for key in format.input_operands(0)}
+        experts = torch.tensor(numpy.repeat(groups.experts, groups.sizes), device=rows.device)
+        rows = format.prepared(rows, shared, experts).to(rows.dtype)
+    stacks = {key: extras[f"{name}_{key}"] for key in OF_WEIGHTS if f"{name}_{key}" in extras}
+
+    def matrices() -> Iterator[Tensor]:
+        for expert in groups.experts:
+            own = {key: stack[expert] for key, stack in stacks.items()}
+            yield format.dequantized(codes[expert], own, spec.pairing is Pairing.INTERLEAVED).mT
+
+    return _products(rows, groups.sizes, matrices())
 
 
 def _low_rank(
@@ -116,7 +160,10 @@ def _sum_over_slots(
 
     def project(name: str, rows: Tensor) -> Tensor:
         stack, bias = getattr(operands, name), getattr(operands, f"{name}_bias")
-        product = _grouped_product(_cast(rows, x.dtype), stack, experts, sizes)
+        if spec.format_of(name):
+            product = _quantized_product(spec, name, _cast(rows, x.dtype), stack, extras, groups)
+        else:
+            product = _grouped_product(_cast(rows, x.dtype), stack, experts, sizes)
         product = _cast(product, torch.float32)
         if bias is None:
             return product

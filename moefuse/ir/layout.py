@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from moefuse.ir.formats import OF_WEIGHTS
+
 ALIGNMENT = 16  # bytes in the widest load, and the granule of a TMA descriptor
 
 
@@ -38,4 +40,5 @@ def is_read_in_place(operand: str) -> bool:
     if operand.startswith("lora"):
         return operand.endswith(("_a", "_b"))
     own_name = operand.removeprefix("shared_").removeprefix("router_")
-    return own_name.removesuffix("_bias") in ("gate", "up", "down", "weight")
+    stack, _, part = own_name.partition("_")
+    return stack in ("gate", "up", "down", "weight") and part in ("", "bias", *OF_WEIGHTS)

@@ -14,7 +14,7 @@ import torch
 from moefuse.ir.files import parse
 from moefuse.ir.sizes import parse_size
 
-FORMAT_VERSION = 4  # the later formats only added fields, each with a default
+FORMAT_VERSION = 5  # the later formats only added fields, each with a default
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 
 from moefuse.ir.branch import MAX_ADAPTERS, MAX_BRANCHES, Adapted, Branch
+from moefuse.ir.codes import Code
+from moefuse.ir.formats import Format, blocks_in
 from moefuse.ir.formula import Formula
 
 COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -99,6 +101,8 @@ class MoeSpec:
     addends `input0`, `input1`, ... .
 
     LoRA branches add to the projections. Their operands are named `lora0_*`, `lora1_*`, ... .
+
+    A quantised projection's stacks hold codes, and its other operands are `up_scale` and so on.
     """
 
     experts: int
@@ -120,6 +124,9 @@ class MoeSpec:
     addends: tuple[Addend, ...] = ()
     branches: tuple[Branch, ...] = ()
     adapters: int | None = None  # of which `adapter_ids` names one or none; else all take the first
+    up_format: Format | None = None  # the gate's too
+    down_format: Format | None = None
+    x_is_rounded: bool = False  # x holds the codes of the up projection's inputs
 
     def __post_init__(self) -> None:
         for name, dtype in (("dtype", self.dtype), ("output dtype", self.out_dtype)):
@@ -136,6 +143,61 @@ class MoeSpec:
         sizes = (self.hidden, self.width, self.out_features)
         if min(sizes) < 1:
             raise ValueError(f"the hidden, expert and output widths must be positive, got {sizes}")
+        for name in ("up", "down"):
+            self._check_format(name)
+
+    def _check_format(self, stack: str) -> None:
+        format, depth = self.format_of(stack), self.stack_size(stack)[1]
+        rounding = format.rounding if format else None
+        if stack == "up" and self.x_is_rounded:
+            if not (format and rounding and rounding.code is Code.FP8):
+                raise ValueError("x in FP8 needs gate_up to be quantised with inputs='fp8'")
+            if format.smoothings or format.inputs_differ_by_expert:
+                raise ValueError("x in FP8 cannot go with smoothing, or a scale for each expert")
+        if format is None:
+            return
+        if stack == "up" and rounding and self.weighing is Weighing.INPUT:
+            raise ValueError("inputs cannot be rounded where the routing weights multiply them")
+        if depth % format.code.per_byte:
+            raise ValueError(f"{format.code} needs rows of even length, got {depth}")
+        pairing = self.pairing if stack == "up" else Pairing.NONE
+        if format.halves and pairing is not Pairing.HALVES:
+            raise ValueError(f"halves=True needs gate and up as halves, which {stack} has not")
+        for name, count, most in (
+            ("global scales for each expert", format.global_scales, pairing.rows_per_column),
+            ("smoothing vectors", format.smoothings, self.experts),
+            ("input scales", rounding.static_scales if rounding else 0, self.experts),
+        ):
+            if count not in (0, 1, most):
+                allowed = " or ".join(map(str, {1, most}))
+                raise ValueError(f"the number of {stack}'s {name} must be {allowed}, got {count}")
+
+    @property
+    def stacks(self) -> tuple[str, ...]:
+        return ("gate", "up", "down") if self.pairing is Pairing.SEPARATE else ("up", "down")
+
+    def stack_size(self, stack: str) -> tuple[int, int]:
+        """The rows and the depth of one expert's weights."""
+        if stack == "down":
+            return self.out_features, self.width
+        return self.width * self.pairing.rows_per_column, self.hidden
+
+    def format_of(self, stack: str) -> Format | None:
+        return self.down_format if stack == "down" else self.up_format
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.up_format or self.down_format)
+
+    @property
+    def bytes_per_expert(self) -> int:
+        def stored(stack: str) -> int:
+            format, (rows, depth) = self.format_of(stack), self.stack_size(stack)
+            return (
+                format.stored_bytes(rows, depth) if format else rows * depth * self.dtype.itemsize
+            )
+
+        return sum(map(stored, self.stacks))
 
     @property
     def weights_per_expert(self) -> int:
@@ -164,14 +226,30 @@ class MoeSpec:
             shapes |= {f"lora{index}_{name}": shape for name, shape in own.items()}
         return shapes
 
+    def format_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {}
+        for stack in self.stacks:
+            if format := self.format_of(stack):
+                rows, depth = self.stack_size(stack)
+                own = format.weight_operands(self.experts, rows, depth)
+                own |= format.input_operands(depth) if stack != "gate" else {}
+                shapes |= {f"{stack}_{name}": shape for name, shape in own.items()}
+        rounding = self.up_format.rounding if self.up_format else None
+        if self.x_is_rounded and rounding and not rounding.is_static:
+            shapes["x_scale"] = (tokens, blocks_in(self.hidden, rounding.block))
+        return shapes
+
+    def _stored_shape(self, stack: str) -> tuple[int, ...]:
+        format, (rows, depth) = self.format_of(stack), self.stack_size(stack)
+        return self.experts, rows, depth // (format.code.per_byte if format else 1)
+
     def operand_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         """The operands that this layer takes, with their shapes."""
-        up_rows = self.width * self.pairing.rows_per_column
         shapes: dict[str, tuple[int, ...]] = {
             "x": (tokens, self.hidden),
             "ids": (tokens, self.top_k),
-            "up": (self.experts, up_rows, self.hidden),
-            "down": (self.experts, self.out_features, self.width),
+            "up": self._stored_shape("up"),
+            "down": self._stored_shape("down"),
         }
         if self.weighted:
             shapes["weights"] = (tokens, self.top_k)
@@ -181,7 +259,7 @@ class MoeSpec:
             shapes[bias] = shapes[bias.removesuffix("_bias")][:2]
         if self.activation.scalars:
             shapes["scalars"] = (self.activation.scalars,)
-        shapes |= self.lora_shapes(tokens)
+        shapes |= self.format_shapes(tokens) | self.lora_shapes(tokens)
         for name, shape in (self.shared.operand_shapes(tokens) if self.shared else {}).items():
             if name not in ("x", "ids"):
                 shapes[f"shared_{name}"] = shape
@@ -194,5 +272,5 @@ class MoeSpec:
 
     @functools.cached_property
     def extra_operands(self) -> list[str]:
-        """Those of LoRA and the epilogue, as the operator takes them after its plan."""
+        """Those of the formats, LoRA and the epilogue, which the operator takes after its plan."""
         return [name for name in self.operand_shapes(0) if name not in Operands._fields]

@@ -7,11 +7,13 @@ from moefuse.ops.eagle_prepare import eagle_prepare
 from moefuse.ops.experts import moe
 from moefuse.ops.linear import lora_linear
 from moefuse.ops.lowrank import LowRank
+from moefuse.ops.quantized import Quantized
 from moefuse.ops.rejection import rejection_sample, rejection_sample_logits
 from moefuse.ops.sampling import filter_logits, random_sample, sample
 
 __all__ = [
     "LowRank",
+    "Quantized",
     "biased_swiglu",
     "eagle_accept",
     "eagle_decode",

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from moefuse.ir.spec import COMPUTE_DTYPES, Operands
+from moefuse.ops.quantized import PER_BYTE, STORAGE, Quantized, check_kinds, check_pair
 from moefuse.runtime.operands import FLOAT_DTYPES, ID_DTYPES
+
+Shape = tuple[int, int, int]  # [experts, outputs, inputs]
 
 
 def check_tensor(
@@ -38,7 +41,7 @@ def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
 
 
 def _check_routing(x: Tensor, ids: Tensor, weights: Tensor | None) -> None:
-    if check_tensor("x", x, None, COMPUTE_DTYPES).dim() == 0:
+    if check_tensor("x", x, None, (*COMPUTE_DTYPES, STORAGE["fp8"])).dim() == 0:
         raise ValueError("x must have shape [..., hidden], got []")
     check_tensor("expert_ids", ids, x, ID_DTYPES, [*x.shape[:-1], "top_k"])
     if weights is not None:
@@ -46,14 +49,25 @@ def _check_routing(x: Tensor, ids: Tensor, weights: Tensor | None) -> None:
 
 
 def _check_stack(
-    name: str, value: object, x: Tensor, shape: list[int | str], transposed: bool
-) -> Tensor:
+    name: str,
+    value: object,
+    x: Tensor,
+    dtype: torch.dtype,
+    shape: list[int | str],
+    transposed: bool,
+) -> Shape:
     """`shape` and the result are [experts, outputs, inputs], however the stack is given."""
-    experts, outputs, inputs = shape
-    given = [experts, inputs, outputs] if transposed else shape
+    (experts, outputs, inputs), per_byte = shape, 1
     hint = " with transposed=True" if transposed else ""
-    stack = check_tensor(name, value, x, (x.dtype,), given, hint)
-    return stack.transpose(1, 2) if transposed else stack
+    if isinstance(value, Quantized):
+        check_kinds(name, value)
+        per_byte, dtype = PER_BYTE[value.format], STORAGE[value.format]
+        hint, name, value = f"{hint} for {value.format}", f"{name}.codes", value.codes
+    if not isinstance(inputs, str):
+        inputs = (inputs + per_byte - 1) // per_byte
+    given = [experts, inputs, outputs] if transposed else [experts, outputs, inputs]
+    first, second, third = check_tensor(name, value, x, (dtype,), given, hint).shape
+    return (first, third, second * per_byte) if transposed else (first, second, third * per_byte)
 
 
 def _sketch(value: object) -> str:
@@ -62,7 +76,7 @@ def _sketch(value: object) -> str:
 
 def split_gate_and_up(gate_up: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
     """The gate, up, and their biases. Unless a pair is given, up's stand for both."""
-    if not isinstance(gate_up, tuple | list):
+    if isinstance(gate_up, Quantized) or not isinstance(gate_up, tuple | list):
         return None, gate_up, None, bias
     bias = (None, None) if bias is None else bias
     for name, value in (("gate_up", gate_up), ("gate_up_bias", bias)):
@@ -71,23 +85,28 @@ def split_gate_and_up(gate_up: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
     return gate_up[0], gate_up[1], bias[0], bias[1]
 
 
-def check_arguments(given: Operands[Tensor], transposed: bool) -> tuple[Tensor, Tensor]:
-    """Gives the up and the down stack, as [experts, outputs, inputs]."""
+def check_arguments(
+    given: Operands[Any], transposed: bool, out_dtype: torch.dtype | None
+) -> tuple[torch.dtype, Shape, Shape]:
+    """Gives the dtype to compute in, and the shapes of the up and the down stack."""
     x, separate = given.x, given.gate is not None
     _check_routing(x, given.ids, given.weights)
-    up = _check_stack("gate_up", given.up, x, ["experts", "rows", x.shape[-1]], transposed)
-    down = _check_stack("down", given.down, x, [up.shape[0], "outputs", "width"], transposed)
-    rows, width = up.shape[1], down.shape[2]
+    if (dtype := x.dtype if x.dtype in COMPUTE_DTYPES else out_dtype) is None:
+        raise TypeError(f"x in {x.dtype} needs an out_dtype, got None")
+    up = _check_stack("gate_up", given.up, x, dtype, ["experts", "rows", x.shape[-1]], transposed)
+    down = _check_stack("down", given.down, x, dtype, [up[0], "outputs", "width"], transposed)
+    rows, width = up[1], down[2]
     if rows != width and (separate or rows != 2 * width):
         wanted = f"{width}" if separate else f"{2 * width} (gated) or {width}"
         raise ValueError(f"gate_up must have {wanted} rows per expert, to fit down, got {rows}")
     if separate:
-        _check_stack("gate_up", given.gate, x, list(up.shape), transposed)
-    for name, bias, stack in (
+        _check_stack("gate_up", given.gate, x, dtype, list(up), transposed)
+        check_pair(given.gate, given.up)
+    for name, bias, shape in (
         ("gate_up_bias", given.gate_bias, up),
         ("gate_up_bias", given.up_bias, up),
         ("down_bias", given.down_bias, down),
     ):
         if bias is not None:
-            check_tensor(name, bias, x, FLOAT_DTYPES, stack.shape[:2])
-    return up, down
+            check_tensor(name, bias, x, FLOAT_DTYPES, shape[:2])
+    return dtype, up, down

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from moefuse.ir.options import check_choice
-from moefuse.ops.arguments import check_tensor
+from moefuse.ops.arguments import Shape, check_tensor
 from moefuse.ops.lowrank import (
     LowRank,
     Sizes,
@@ -62,15 +62,15 @@ def listed(lora: Lora | None, adapter_ids: Tensor | None) -> Branches:
 
 
 def check_branches(
-    branches: Branches, x: Tensor, up: Tensor, down: Tensor, pairing: str, inputs: tuple[str, ...]
+    branches: Branches, x: Tensor, up: Shape, down: Shape, pairing: str, inputs: tuple[str, ...]
 ) -> tuple[tuple[tuple[str, int, float | None, bool], ...], int | None]:
     """The fields of each `Branch`, and the number of adapters. `inputs` are in the rows' order."""
-    (experts, out_features, width), hidden = down.shape, x.shape[-1]
+    (experts, out_features, width), hidden = down, x.shape[-1]
     sizes = {"up": (width, hidden), "down": (out_features, width)}
     if pairing != "none":
         sizes["gate"] = (width, hidden)
     if pairing != "separate":
-        sizes["gate_up"] = (up.shape[1], hidden)
+        sizes["gate_up"] = (up[1], hidden)
     renamed = {"gate_up": "up"} if pairing == "none" else {inputs[0]: "gate", inputs[1]: "up"}
     adapters: Sizes = []
     if branches.adapter_ids is not None:
