@@ -69,6 +69,10 @@ def _experts_text(plan: Plan) -> str:
         f"for {plan.device.name}",
     ]
     lines = [", ".join(traits), f"activation: {spec.activation}"]
+    for name, format in (("up", spec.up_format), ("down", spec.down_format)):
+        if format:
+            given = ", which come rounded" if name == "up" and spec.x_is_rounded else ""
+            lines.append(f"{name} weights: {format}{given}")
     if spec.branches:
         adapters = f", with one of {spec.adapters} adapters for each token" if spec.adapters else ""
         lines.append(f"LoRA: {'; '.join(map(str, spec.branches))}{adapters}")
