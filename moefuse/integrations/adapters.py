@@ -70,8 +70,8 @@ def projections_of(module: Any) -> Mapping[str, Projection]:
         return getattr(module.forward, "projections", {})
     found = {}
     for role in ("gate_up" if module.has_gate else "up", "down"):
-        stack = getattr(module, name := f"{role}_proj")
-        experts, outputs, inputs = (stack.mT if module.is_transposed else stack).shape
+        experts, *sizes = getattr(module, name := f"{role}_proj").shape
+        outputs, inputs = sizes[::-1] if module.is_transposed else sizes
         found[role] = Projection((name,), experts, outputs, inputs, module.is_transposed)
     return found
 

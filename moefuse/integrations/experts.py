@@ -1,7 +1,8 @@
 """The experts implementation "moefuse". Importing this registers it with transformers 5."""
 
+import copy
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,7 +28,9 @@ from moefuse.ops.planning import (
     plan_call,
     warn_unfused,
 )
+from moefuse.ops.quantized import Quantized
 from moefuse.ops.tape import Recording, record
+from moefuse.quantization.stack import QuantizedStack
 from moefuse.runtime.operator import needs_gradients, warn_of_gradients
 from moefuse.torch_internals import runs_only_forward
 
@@ -70,7 +73,12 @@ def dispatching_class(module: Module) -> type | None:
     return None
 
 
-def _stacks(module: Any) -> tuple[Tensor, Tensor]:
+def stack_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def _stacks(module: Any) -> tuple[Any, Any]:
+    """Both are tensors, or both are `QuantizedStack`s."""
     return module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
 
 
@@ -96,6 +104,8 @@ def _is_stock_swiglu(module: Any) -> bool:
 
 def _activation(module: Any, down: Tensor) -> tuple[Recording, str]:
     """Recorded on every call, since it may read any attribute. Its tape is the key to the plan."""
+    if getattr(module, "has_post_expert_norm", False):
+        raise CannotFuse("it normalises each expert's output")
     try:
         if module.has_gate and not torch.compiler.is_compiling() and _is_stock_swiglu(module):
             return _SWIGLU, "gate_first"
@@ -120,15 +130,17 @@ def _check_dense(stack: Tensor, x: Tensor) -> None:
 
 def _as_call(
     module: Any, origin: Origin, x: Tensor, ids: Tensor, weights: Tensor
-) -> tuple[Operands[Tensor], Settings]:
+) -> tuple[Operands[Any], Settings]:
     (up, down), (up_bias, down_bias) = _stacks(module), _biases(module)
-    _check_dense(up, x)
-    _check_dense(down, x)
+    is_quantized = isinstance(down, QuantizedStack)
+    if not is_quantized:
+        _check_dense(up, x)
+        _check_dense(down, x)
     check_device_type(x.device, CannotFuse)
     device = x.device.type
     autocast = device != "meta" and torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
-    if up.dtype != dtype or down.dtype != dtype:
+    if not is_quantized and (up.dtype != dtype or down.dtype != dtype):
         raise CannotFuse(f"it is asked to compute in {dtype}: convert its weights to that dtype")
     recording, layout = _activation(module, down)
     rows = x if x.dtype == dtype else x.to(dtype)
@@ -136,9 +148,12 @@ def _as_call(
     # batched_mm clamped those, until the release that gave modules this flag.
     clamps = origin.implementation == "batched_mm" and not hasattr(module, "_is_expert_parallel")
     id_rule = "clamp" if clamps else "drop"
+    transposed = module.is_transposed
+    if is_quantized:
+        up, down, transposed = up.quantized, down.quantized, False
     return (
         Operands(rows, ids, up, down, weights, None, up_bias, None, down_bias),
-        Settings(recording, layout, module.is_transposed, x.dtype, origin.options, id_rule),
+        Settings(recording, layout, transposed, x.dtype, origin.options, id_rule),
     )
 
 
@@ -160,6 +175,8 @@ def fused_experts(
         given, settings = _as_call(module, origin, hidden_states, top_k_index, top_k_weights)
         if adapters is not None:  # for gradients, the operator runs its definition
             return run_experts(given, settings, adapters.lora, adapters.ids)
+        if isinstance(given.down, Quantized):
+            return run_experts(given, settings)
         assert isinstance(settings.activation, Recording)
         if not needs_gradients(*given, *settings.activation.scalars):
             return run_experts(given, settings)
@@ -167,7 +184,10 @@ def fused_experts(
     except CannotFuse as refusal:
         if adapters is not None:
             raise unfused_error(module, refusal.args[0])  # noqa: B904
-        warn_unfused(type(module).__name__, refusal.args[0])
+        name = type(module).__name__
+        if isinstance(module.down_proj, QuantizedStack):
+            raise CannotFuse(f"the quantised {name} cannot run: {refusal.args[0]}")  # noqa: B904
+        warn_unfused(name, refusal.args[0])
     return origin(module, hidden_states, top_k_index, top_k_weights)
 
 
@@ -200,6 +220,39 @@ def check_fusable(module: Any, origin: Origin) -> None:
         rows[1] *= 16  # to reach the clamps
         ids = torch.tensor([[0], [experts - 1]], device=up.device)
         _check_eager_forward(module, origin, rows.to(up), ids, up.new_full((2, 1), 0.5))
+
+
+def check_quantized(module: Any, gate_up: Quantized, down: Quantized) -> None:
+    """Raises unless these can take the place of the module's weights, which may be on meta."""
+    if dispatching_class(module) is None:
+        raise CannotFuse(f"{type(module).__name__} does not ask transformers' experts interface")
+    dense, device = _stacks(module), down.codes.device
+    for name, old, new in zip(stack_names(module), dense, (gate_up, down), strict=True):
+        experts, *sizes = old.shape
+        wanted = [experts, *(sizes[::-1] if module.is_transposed else sizes)]
+        if list(new.shape) != wanted:
+            raise ValueError(f"{name} must stand for weights {wanted}, got {list(new.shape)}")
+    x = torch.empty(1, gate_up.shape[2], dtype=dense[1].dtype, device=device)
+    ids = torch.zeros(1, 1, dtype=torch.long, device=device)
+    settings = Settings(*_activation(module, dense[1]), False, None, {})
+    plan_call(Operands[Any](x, ids, gate_up, down), settings)
+
+
+def install_quantized(module: Any, gate_up: Quantized, down: Quantized) -> None:
+    """Put these in the place of the module's weights. If they do not fit, nothing changes.
+
+    They are [E, rows, depth] even if the module is transposed, with gate and up in its own order.
+    Biases stay as they are.
+    """
+    check_quantized(module, gate_up, down)
+    config = copy.deepcopy(module.config)  # its own, which a switch of the model's cannot reach
+    config._experts_implementation = NAME
+    for name, stack in zip(stack_names(module), (gate_up, down), strict=True):
+        held = QuantizedStack(stack, getattr(module, name).dtype, module.is_transposed)
+        delattr(module, name)
+        setattr(module, name, held.train(module.training))
+    module.config = config
+    module.moefuse_origin = replace(origin_of(module), owner=dispatching_class(module))
 
 
 ExpertsInterface.register(NAME, fused_experts)

@@ -25,6 +25,7 @@ from moefuse.integrations.peft_layers import (
 from moefuse.ir.spec import COMPUTE_DTYPES
 from moefuse.ops.planning import CannotFuse, warn_unfused
 from moefuse.passes.fusion import Finding
+from moefuse.quantization.stack import QuantizedStack
 from moefuse.runtime.operator import GRADIENTS_NEEDED, needs_gradients, warn_of_gradients
 from moefuse.torch_internals import call_before_each_run
 
@@ -125,7 +126,8 @@ class ExpertsForward(WrapperForward):
         return layer.base_layer(*args, **{**kwargs, "moefuse_lent": Adapters(lora)})
 
     def _check_call(self, inputs: list[Any]) -> None:
-        if torch.is_grad_enabled():
+        # Quantised experts have no other forward, and give gradients through their definition.
+        if torch.is_grad_enabled() and not isinstance(self.layer.get_param(), QuantizedStack):
             tensors = [each for each in inputs if isinstance(each, Tensor)]
             if needs_gradients(*tensors, *self.layer.parameters()):
                 raise CannotFuse(GRADIENTS_NEEDED)
@@ -174,13 +176,16 @@ def _forward_for(layer: Layer) -> WrapperForward | str:
     base, parameter = layer.get_base_layer(), layer.get_param()
     if "forward" in vars(layer) and not WrapperForward.of(layer):
         return "its forward is wrapped, as by a device map"
-    if type(parameter) is not nn.Parameter or parameter.dtype not in COMPUTE_DTYPES:
+    if (
+        type(parameter) not in (nn.Parameter, QuantizedStack)
+        or parameter.dtype not in COMPUTE_DTYPES
+    ):
         return "it needs a plain parameter in bfloat16, float16 or float32"
     for role, projection in projections_of(base).items():
         fits = layer.num_experts in (1, projection.experts)
         if projection.paths == (layer.parameter_name,) and fits and _passes_keywords_on(base):
             return ExpertsForward(layer, role, projection.experts, is_flipped(layer, projection))
-    if parameter.dim() != 2 or hasattr(base.forward, "projections"):
+    if len(parameter.shape) != 2 or hasattr(base.forward, "projections"):
         return f"{_NOT_PREPARED}; if you have, it cannot fuse these experts"
     return LinearForward(layer) if is_linear(base) else MatrixForward(layer)
 

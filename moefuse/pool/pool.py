@@ -83,7 +83,7 @@ class AdapterPool:
 
     def _allocate(self, site: Site) -> Stack:
         rank = self.max_rank * (2 if site.role == "gate_up" else 1)
-        return Stack(self.model.get_parameter(site.parameters[0]), site.shape, self.slots, rank)
+        return Stack(site.weight_in(self.model), site.shape, self.slots, rank)
 
     @property
     def names(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The weights of a model that can take an adapter for each request, and why the others cannot."""
 
 from collections.abc import Collection, Iterator
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
@@ -22,6 +23,10 @@ class Site(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.path}.{self.role}".strip(".")
+
+    def weight_in(self, model: nn.Module) -> Any:
+        """Its first parameter, or the quantised stack in the place of that."""
+        return attrgetter(self.parameters[0])(model)
 
     def is_named_by(self, target: str) -> bool:
         """By its kind, or by whole words in the name of its parameter."""
@@ -82,8 +87,7 @@ class Sites:
         self._possible = [
             site
             for site in (*self._matrices(modules), *self._experts())
-            if self._sees_requests(site.path)
-            and model.get_parameter(site.parameters[0]).dtype in COMPUTE_DTYPES
+            if self._sees_requests(site.path) and site.weight_in(model).dtype in COMPUTE_DTYPES
         ]
         self.chosen = self._possible if targets is None else self._named_by(targets)
         if not self.chosen:

@@ -1,5 +1,6 @@
 """The factors of one weight for every slot, at addresses that never change."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -45,10 +46,11 @@ class Stack:
         """`shape` is [..., outputs, inputs], however `weight` is stored."""
         *experts, outputs, inputs = shape
         self.rank = rank
-        self.a = weight.new_zeros(slots, *experts, rank, inputs)
-        self.b = weight.new_zeros(slots, *experts, rank, outputs).mT
-        self.scale = weight.new_zeros(slots, dtype=torch.float32)
-        self.ranks = weight.new_zeros(slots, dtype=torch.int32)
+        zeros = functools.partial(torch.zeros, dtype=weight.dtype, device=weight.device)
+        self.a = zeros(slots, *experts, rank, inputs)
+        self.b = zeros(slots, *experts, rank, outputs).mT
+        self.scale = zeros(slots, dtype=torch.float32)
+        self.ranks = zeros(slots, dtype=torch.int32)
         self.factors = LowRank(self.a, self.b, self.scale, self.ranks)
 
     @property

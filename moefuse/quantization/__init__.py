@@ -1,0 +1,1 @@
+"""Quantise a model's experts, hold them in its modules, and save and load them."""
