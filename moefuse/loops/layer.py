@@ -58,7 +58,8 @@ def fused_layer(
     branches = Branches(
         tuple([(name, _cut(each, experts)) for name, each in branches.each]), branches.adapter_ids
     )
-    described = check_branches(branches, given.x, given.up, given.down, pairing, ("gate", "up"))
+    shapes = given.up.shape, given.down.shape
+    described = check_branches(branches, given.x, *shapes, pairing, ("gate", "up"))
     plan, refusal = _plan(plan, guard_scalar(given.up.stride(2) != 1), *described)
     if refusal:
         raise CannotFuse(refusal)
