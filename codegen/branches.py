@@ -26,6 +26,13 @@ def lanes_on(layer: Layer, side: Side) -> int:
     return layer.spec.lora_lanes(side.stage is Stage.DOWN)
 
 
+def _input_of(layer: Layer, entry: Entry, side: Side) -> str | None:
+    """A branch reads a projection's input as it came."""
+    if side.stage is Stage.DOWN:
+        return layer.tensor(entry, "mid")
+    return layer.tensor(entry, "up_values" if layer.spec.x_is_rounded else "x")
+
+
 def _factor(layer: Layer, entry: Entry, name: str, factor: str, rank: int, first_lane: int) -> str:
     return call(
         "ExpertFactor",
@@ -95,7 +102,7 @@ def _tile_shrink(layer: Layer, entry: Entry, side: Side, tile: Shrink) -> Body:
     block = lanes_in_program(lanes)
     source = call(
         "Source",
-        data=layer.tensor(entry, "x" if is_up else "mid"),
+        data=_input_of(layer, entry, side),
         tma=False,
         order=order if is_up else None,
         top_k=spec.top_k,
@@ -150,7 +157,7 @@ def _slot_shrink(layer: Layer, entry: Entry, side: Side, tile: Shrink) -> Body:
     lanes = min(RANK_STEP, 2048 // step)
     work = call(
         "SlotShrink",
-        inputs=layer.tensor(entry, "x" if is_up else "mid"),
+        inputs=_input_of(layer, entry, side),
         depth=side.depth,
         by_token=is_up,
         lora=_shrinking(layer, entry, side),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import sympy
@@ -59,13 +59,14 @@ class Layer:
     layouts: Layouts
     regime: Regime
     tactic: Tactic
+    arch: int  # of the GPU that runs it, which may not be the plan's
     is_shared: bool = False
 
     @property
     def shared(self) -> "Layer":
         """The shared expert, as a layer with no ids and no sort."""
         assert self.spec.shared and self.tactic.shared
-        return Layer(self.spec.shared, self.layouts, self.regime, self.tactic.shared, True)
+        return replace(self, spec=self.spec.shared, tactic=self.tactic.shared, is_shared=True)
 
     def name(self, tensor: str) -> str:
         if not self.is_shared or tensor == "x":

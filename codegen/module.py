@@ -52,7 +52,9 @@ class Entry:
 
     def pointer(self, name: str, dtype: torch.dtype, aligned: bool = True) -> str:
         hint = f":{ALIGNMENT}" if aligned else ""
-        self.parameters[name] = Parameter(f"*{TRITON_TYPES[dtype]}{hint}", name)
+        is_fp8 = dtype.is_floating_point and dtype.itemsize == 1
+        argument = f"{name}.view(torch.uint8)" if is_fp8 else name
+        self.parameters[name] = Parameter(f"*{TRITON_TYPES[dtype]}{hint}", argument)
         return name
 
     def descriptor(self, name: str, dtype: torch.dtype, block: list[int], argument: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from moefuse.codegen.branches import lanes_on, shrink, slot_adapt, slot_expansion
 from moefuse.codegen.cuda.gemm import gemm_kernel
 from moefuse.codegen.cuda.sort import sort_kernels
+from moefuse.codegen.inputs import input_kernels
 from moefuse.codegen.launch import Kernel
 from moefuse.codegen.layer import Body, Layer, Side
 from moefuse.codegen.module import Entry
@@ -39,16 +40,19 @@ def generate(layer: Layer) -> list[Kernel]:
     # A shared expert's programs are the longest, so they start first.
     parts = (layer.shared, layer) if sharing is Sharing.FOLD else (layer,)
     if schedule is Schedule.SLOT:
+        kernels += input_kernels(layer, layer.up)
         entry = Entry("moe_slot_up", "The up projection." if layer.spec.branches else UP)
         shrinks = [shrink(layer, entry, layer.up)] if lanes_on(layer, layer.up) else []
         kernels.append(layer.finish(entry, *shrinks, *(up(part, entry) for part in parts)))
         if layer.spec.branches:
             summary = "The activation, with the LoRA products on either side of it."
             kernels.append(kernel("moe_slot_lora", summary, slot_adapt, layer))
+        kernels += input_kernels(layer, layer.down)
         summary = "The down projection, summed over each token's slots."
         return [*kernels, kernel("moe_slot_down", summary, down, layer)]
 
     def projection(side: Side, summary: str, body: Callable[..., Body]) -> Iterator[Kernel]:
+        yield from input_kernels(layer, side)
         if lanes_on(layer, side):
             entry = Entry(f"moe_{side.stage}_shrink", "The sorted rows times LoRA's first factors.")
             yield layer.finish(entry, shrink(layer, entry, side))

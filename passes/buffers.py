@@ -40,7 +40,8 @@ def required_buffers(
         return buffers
 
     scatters = finalize is Finalize.SCATTER
-    reads_order = scatters or spec.lora_lanes(down=True)
+    by_expert = spec.down_format and spec.down_format.inputs_differ_by_expert
+    reads_order = scatters or spec.lora_lanes(down=True) or by_expert
     tiles = sympy.floor(slots / MIN_TILE_ROWS) + spec.experts
     buffers += [
         buffer("counts", index, [SORT_PROGRAMS, sort_bins(spec.experts)], Stage.COUNT, Stage.SORT),

@@ -47,10 +47,11 @@ def _kernels(
     layouts: tuple[tuple[str, Layout], ...],
     regime: Regime,
     tactic: Tactic,
+    arch: int,
     routed: tuple[Wiring, RouterTactic] | None,
     one_batch: int | None,
 ) -> list[Kernel]:
-    layer = Layer(spec, dict(layouts), regime, tactic)
+    layer = Layer(spec, dict(layouts), regime, tactic, arch)
     if regime.schedule is Schedule.SLOT and tactic.target is Target.CUDA:
         return [slot_kernel(layer, routed[0] if routed else None, one_batch)]
     return generate_routed(layer, *routed) if routed else generate(layer)
@@ -66,7 +67,9 @@ def choose_kernels(
         routed = wiring, router_tactic(wiring.router, wiring.router_layouts(layouts), gpu, tokens)
         layouts = {**layouts, **wiring.output_layouts()}
     one_batch = tokens if case.regime.schedule is Schedule.SLOT and tokens <= tactic.rows else None
-    return _kernels(plan.spec, tuple(layouts.items()), case.regime, tactic, routed, one_batch)
+    return _kernels(
+        plan.spec, tuple(layouts.items()), case.regime, tactic, gpu.arch, routed, one_batch
+    )
 
 
 class Launcher(CallLauncher):

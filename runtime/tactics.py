@@ -36,6 +36,7 @@ def problems(spec: MoeSpec, layouts: Layouts, gpu: Device) -> tuple[Problem, Pro
         tma = (
             gpu.has_tma
             and itemsize == 2
+            and stacks[0].dtype is spec.dtype
             and all(stack.suits_tma(1 if transposed else 2) for stack in stacks)
             and not (transposed and pairing is Pairing.HALVES)
         )

@@ -1,5 +1,6 @@
 """The narrow numbers in which weights are stored, and to which activations are rounded."""
 
+import math
 from enum import StrEnum
 
 import torch
@@ -33,6 +34,10 @@ class Code(StrEnum):
     @property
     def largest(self) -> float:
         return {Code.INT8: 127.0, Code.INT4: 7.0, Code.FP8: 448.0, Code.FP4: 6.0}[self]
+
+    def is_native(self, arch: int) -> bool:
+        """Whether that GPU has instructions for it."""
+        return arch >= {Code.INT8: 0, Code.FP8: 89, Code.FP4: 100}.get(self, math.inf)
 
     def nearest(self, values: Tensor) -> Tensor:
         """Round to the numbers that it can hold, with ties to even. The dtype stays."""

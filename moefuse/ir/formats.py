@@ -127,9 +127,8 @@ class Format:
         if self.rounding is None or self.rounding.code is not self.code or self.zeros:
             return False
         if self.code is Code.FP4:
-            return arch >= 100 and self.block == (1, FP4_INPUT_BLOCK)
-        has_unit = self.code is Code.INT8 or arch >= 89
-        return has_unit and self.block_depth in (WHOLE, BYTE_PRODUCT_BLOCK)
+            return self.code.is_native(arch) and self.block == (1, FP4_INPUT_BLOCK)
+        return self.code.is_native(arch) and self.block_depth in (WHOLE, BYTE_PRODUCT_BLOCK)
 
     def scale_grid(self, rows: int, depth: int) -> tuple[int, int]:
         parts = 1 + self.halves
