@@ -2,6 +2,7 @@
 
 import math
 
+from moefuse.codegen.cuda.geometry import may_round_outputs
 from moefuse.codegen.launch import Kernel
 from moefuse.codegen.layer import Body, Layer, Side
 from moefuse.codegen.module import Entry
@@ -21,7 +22,7 @@ def rounds_in_epilogue(layer: Layer) -> bool:
     format = layer.spec.down_format
     if not (format and format.changes_inputs) or layer.spec.lora_lanes(down=True):
         return False
-    return False
+    return layer.tactic.target is Target.CUDA and may_round_outputs(layer, format.rounding)
 
 
 def preparation(layer: Layer, entry: Entry, side: Side) -> str:

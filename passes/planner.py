@@ -32,7 +32,7 @@ def _in_cuda(
 
     def has_kernels(strategy: Strategy) -> bool:
         if strategy.schedule is Schedule.SLOT:
-            return strategy.sharing is not Sharing.OVERLAP and not spec.branches
+            return strategy.sharing is not Sharing.OVERLAP and cooperative.suits_layer(spec, device)
         return tiled and hopper.suits_strategy(strategy.finalize, strategy.sharing)
 
     if left := list(filter(has_kernels, strategies)):

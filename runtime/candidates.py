@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from moefuse.ir.linear import LinearTactic
+from moefuse.ir.plan import Stage
 from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import Tactic, Tile
 from moefuse.runtime import cooperative, hopper
@@ -143,8 +144,9 @@ def _triton_tiled(case: Case, up: Problem, down: Problem) -> Iterator[Family]:
 def _cuda_tiled(case: Case, up: Problem, down: Problem) -> Iterator[Family]:
     if not case.suits_hopper_gemm:
         return
-    base = hopper.own_tactic(case.plan.spec, case.gpu, case.tokens)
-    first, second = ([hopper.tile(s, p.depth, case.gpu) for s in hopper.SHAPES] for p in (up, down))
+    spec, regime = case.plan.spec, case.regime
+    base = hopper.own_tactic(spec, regime, case.gpu, case.tokens)
+    first, second = (hopper.tiles(spec, regime, s, case.gpu) for s in (Stage.UP, Stage.DOWN))
     yield Family(
         base,
         {

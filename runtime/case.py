@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from moefuse.codegen.cuda.formats import suits_formats
 from moefuse.ir.device import Device
 from moefuse.ir.invariance import tiles_agree
 from moefuse.ir.layout import Layouts
@@ -58,13 +59,10 @@ class Case(NamedTuple):
     @property
     def may_be_cooperative(self) -> bool:
         """Whether the options allow the CUDA slot kernel. That always folds a shared expert."""
-        target, regime = self.plan.options.target, self.regime
+        spec, target, regime = self.plan.spec, self.plan.options.target, self.regime
         allowed = target == Target.CUDA or (target is None and regime.sharing != Sharing.OVERLAP)
-        return (
-            allowed
-            and regime.schedule is Schedule.SLOT
-            and not (self.plan.spec.branches or self.plan.spec.is_quantized)
-        )
+        suits = cooperative.suits_layer(spec, self.gpu) and suits_formats(spec, self.layouts)
+        return allowed and regime.schedule is Schedule.SLOT and suits
 
     @property
     def shrinks(self) -> list[Shrink]:
@@ -88,7 +86,7 @@ class Case(NamedTuple):
         if self.may_be_cooperative and (forced or cooperative.is_quickest(spec, self.gpu)):
             return self.complete(cooperative.own_tactic(spec, self.layouts, self.gpu, self.tokens))
         if self.suits_hopper_gemm:
-            return self.complete(hopper.own_tactic(spec, self.gpu, self.tokens))
+            return self.complete(hopper.own_tactic(spec, regime, self.gpu, self.tokens))
         if forced and not interpreting():
             raise ValueError(
                 f"target='cuda' has no {regime.schedule} kernels for this call: they need an sm_90 "

@@ -19,12 +19,16 @@ MOST_SLOTS = 128  # of those tokens, unless one alone has more
 MOST_SUMS = 2048  # of one job; they lie in shared memory
 
 
+def suits_layer(spec: MoeSpec, gpu: Device) -> bool:
+    can_decode = gpu.arch >= 90 and spec.dtype.itemsize == 2 and not spec.x_is_rounded
+    return not spec.branches and (can_decode or not spec.is_quantized)
+
+
 def is_quickest(spec: MoeSpec, gpu: Device) -> bool:
     """Where it was measured to match Triton's slot kernels or beat them, in fewer launches."""
     streamed = spec.top_k * spec.bytes_per_expert  # for each token
-    suits = gpu.arch == 90 and spec.dtype.itemsize == 2 and not spec.branches
-    suits &= not spec.is_quantized
-    return suits and 2**24 <= streamed <= 2**28
+    suits = gpu.arch == 90 and spec.dtype.itemsize == 2 and suits_layer(spec, gpu)
+    return suits and (spec.is_quantized or 2**24 <= streamed <= 2**28)
 
 
 def _least_work(widths: Iterable[int], columns: int, items: int, blocks: int) -> int:
@@ -61,8 +65,8 @@ def own_tactic(
     step = 16 if layouts["down"].transposed and spec.top_k <= MOST_SLOTS else 8
     widest = min(threads // batch, MOST_SUMS // (batch * spec.top_k))
     down = _least_work(range(step, widest + 1, step), spec.out_features, 1, blocks)
-    held = WARP_LOADS // warps
-    tile = Tile(up, 32 * held, warps, stages=held, persistent=blocks)
+    held = WARP_LOADS // warps // (2 if spec.is_quantized else 1)  # scales take registers too
+    tile = Tile(up, 32 * held, warps, stages=held, persistent=blocks, reads_ahead=spec.is_quantized)
     return Tactic(
         tile, replace(tile, columns=down), batch, gpu.has_dependent_launch, target=Target.CUDA
     )
@@ -82,4 +86,6 @@ def with_shared(tactic: Tactic, spec: MoeSpec, layouts: Layouts) -> Tactic:
         return tactic
     tile = tactic.up
     columns = _up_columns(spec.shared, layouts["shared_up"], 32 * tile.warps, tile.persistent, 1)
-    return replace(tactic, shared=replace(tactic, up=replace(tile, columns=columns)))
+    return replace(
+        tactic, shared=replace(tactic, up=replace(tile, columns=columns, reads_ahead=False))
+    )

@@ -1,25 +1,29 @@
 """Tiles of Hopper's CUDA grouped GEMM. Their `columns` count weight rows."""
 
+import bisect
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from moefuse.codegen.cuda.gemm import GROUP_ROWS, LINE, SHARED_BYTES, spare_bytes
+from moefuse.codegen.cuda.formats import suits_formats
+from moefuse.codegen.cuda.geometry import GROUP_ROWS, SHARED_BYTES, Geometry
 from moefuse.ir.device import Device
 from moefuse.ir.layout import ALIGNMENT, Layouts
-from moefuse.ir.plan import Regime
+from moefuse.ir.plan import Regime, Stage
+from moefuse.ir.sizes import power_of_two
 from moefuse.ir.spec import MoeSpec
 from moefuse.ir.strategy import Finalize, Sharing, Target
-from moefuse.ir.tactic import MIN_TILE_ROWS, Tactic, Tile
+from moefuse.ir.tactic import Tactic, Tile
 
 MANY_SLOTS = 8192  # past this, a launch to count them pays for itself
+MEAN_ROWS = (14, 64, 160)  # for each expert, up to which the default shapes serve
 TALLEST = 176  # the registers hold the sums of no more rows
 
 
 class Shape(NamedTuple):
     rows: int
     groups: int  # of warps, with 128 weight rows each
-    slices: int  # of 64 deep, in each stage
+    slices: int  # in each stage; a slice is 128 bytes of each input row
     read_once: bool = False
     stages: int = 6  # or as many as fit
 
@@ -29,7 +33,7 @@ FEW_ROWS = Shape(64, groups=1, slices=2, read_once=True)
 STREAMING = Shape(TALLEST, groups=2, slices=2, read_once=True)
 ONE_TILE = Shape(TALLEST, groups=2, slices=2)
 MANY_TILES = Shape(TALLEST, groups=2, slices=1)
-MANY_OUTPUTS = MANY_TILES._replace(stages=3)  # the fourth stage's room holds outputs as they drain
+MANY_OUTPUTS = MANY_TILES._replace(stages=3)
 SHAPES = [
     *(FEW_ROWS, STREAMING, ONE_TILE, MANY_TILES, MANY_OUTPUTS),
     Shape(16, groups=1, slices=4, read_once=True),
@@ -38,13 +42,31 @@ SHAPES = [
 ]
 
 
+def shapes_for(geometry: Geometry) -> list[Shape]:
+    """The first four are the defaults, from the fewest rows for each expert to the most."""
+    if geometry.format is None:
+        return SHAPES
+    if geometry.decodes:  # its registers hold weights too
+        line = 2 * geometry.format.code.per_byte  # the slices in 128 bytes of codes
+        return [
+            Shape(32, groups=2, slices=line, read_once=True),
+            Shape(96, groups=2, slices=2, read_once=True),
+            Shape(144, groups=2, slices=2),
+            Shape(144, groups=2, slices=1),
+            Shape(16, groups=2, slices=line, read_once=True),
+            Shape(32, groups=2, slices=2 * line, read_once=True),
+            Shape(32, groups=1, slices=line, read_once=True),
+        ]
+    tallest = 128 if geometry.is_grouped else TALLEST  # a block's sums take registers of their own
+    return [shape._replace(rows=min(shape.rows, tallest)) for shape in SHAPES]
+
+
 def suits_layer(spec: MoeSpec, gpu: Device) -> bool:
     sizes = (spec.hidden, spec.width, spec.out_features)
     return (
         gpu.arch == 90
         and gpu.shared_bytes >= SHARED_BYTES
         and spec.dtype.itemsize == 2
-        and not spec.is_quantized
         and all(2 * size % ALIGNMENT == 0 for size in sizes)
     )
 
@@ -61,35 +83,37 @@ def suits_call(spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device) -> 
         and any(buffer.name == "down_tiles" for buffer in regime.buffers)
         and all(stack.suits_tma(1 if stack.transposed else 2) for stack in stacks)
         and stacks[0].transposed == layouts["up"].transposed
+        and suits_formats(spec, layouts)
     )
 
 
-def tile(shape: Shape, depth: int, gpu: Device) -> Tile:
-    """For a projection of this depth."""
+def tile(shape: Shape, geometry: Geometry, gpu: Device) -> Tile:
+    needed = math.ceil(geometry.depth / geometry.slice_depth)
     made = Tile(
         columns=GROUP_ROWS * shape.groups,
-        depth=LINE * min(shape.slices, math.ceil(depth / LINE)),
+        depth=geometry.slice_depth
+        * min(shape.slices, power_of_two(needed) if geometry.format else needed),
         warps=4 * shape.groups,
         stages=shape.stages,
         persistent=gpu.processors,
         rows=shape.rows,
         read_once=shape.read_once,
     )
-    while spare_bytes(made) < 2 * MIN_TILE_ROWS * made.columns:  # one piece of the outputs
+    while not geometry.fits(made):
         made = replace(made, stages=made.stages - 1)
     return made
 
 
-def own_tactic(spec: MoeSpec, gpu: Device, tokens: int) -> Tactic:
+def tiles(spec: MoeSpec, regime: Regime, stage: Stage, gpu: Device) -> list[Tile]:
+    geometry = Geometry.of(spec, stage, regime)
+    return [tile(shape, geometry, gpu) for shape in shapes_for(geometry)]
+
+
+def own_tactic(spec: MoeSpec, regime: Regime, gpu: Device, tokens: int) -> Tactic:
     """That of the routed experts. Tiles are far taller than the mean, for the popular ones."""
     slots = tokens * spec.top_k
-    if (rows := slots / spec.experts) <= 14:
-        up = down = FEW_ROWS
-    elif rows <= 64:
-        up = down = STREAMING
-    elif rows <= 160:
-        up = down = ONE_TILE
-    else:
-        up, down = MANY_TILES, MANY_OUTPUTS
-    tiles = tile(up, spec.hidden, gpu), tile(down, spec.width, gpu)
-    return Tactic(*tiles, dependent_launch=True, precount=slots > MANY_SLOTS, target=Target.CUDA)
+    choice = bisect.bisect_left(MEAN_ROWS, slots / spec.experts)
+    up, down = (tiles(spec, regime, stage, gpu)[choice] for stage in (Stage.UP, Stage.DOWN))
+    if choice == len(MEAN_ROWS):  # the last stage's room holds outputs as they drain
+        down = replace(down, stages=max(3, down.stages - 1))
+    return Tactic(up, down, dependent_launch=True, precount=slots > MANY_SLOTS, target=Target.CUDA)

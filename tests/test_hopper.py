@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from moefuse.codegen.cuda.geometry import Geometry
 from moefuse.ir.definition import moe_definition
 from moefuse.ir.device import describe
 from moefuse.ir.spec import IdRule, Operands, Weighing
@@ -44,7 +45,7 @@ def test_every_height_of_an_expert(shape):
     layer = Experts.random(int(heights.sum()), 136, 72, len(heights), 1, torch.bfloat16)
     layer.ids[torch.randperm(len(layer.x)), 0] = torch.repeat_interleave(heights)
     case, tensors = case_of(layer, schedule="wide")
-    up, down = (hopper.tile(shape, depth, case.gpu) for depth in (136, 72))
+    up, down = (hopper.tile(shape, Geometry(depth, True), case.gpu) for depth in (136, 72))
     out = Launcher(case.plan, tensors, replace(case.default, up=up, down=down))(tensors)
     expected = layer.expected(torch.mul)
     assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.02

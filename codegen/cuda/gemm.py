@@ -5,38 +5,24 @@ from typing import NamedTuple
 import sympy
 import torch
 
+from moefuse.codegen.branches import lanes_on
 from moefuse.codegen.cuda.branches import declare_branches
+from moefuse.codegen.cuda.formats import print_format
+from moefuse.codegen.cuda.geometry import GROUP_ROWS, LINE_BYTES, SHARED_BYTES, Geometry
 from moefuse.codegen.cuda.module import CUDA_TYPES, CudaEntry
 from moefuse.codegen.cuda.printer import print_activation
 from moefuse.codegen.cuda.record import Record
-from moefuse.codegen.cuda.wgmma import print_product
+from moefuse.codegen.cuda.wgmma import print_code_product, print_held_product, print_product
+from moefuse.codegen.inputs import rounds_in_epilogue
 from moefuse.codegen.launch import CudaLaunch, Kernel, TensorMap
 from moefuse.codegen.layer import Layer, Side
-from moefuse.codegen.printer import indent
-from moefuse.ir.device import REFERENCE_DEVICES
+from moefuse.codegen.printer import enclose, indent
+from moefuse.ir.formats import blocks_in
 from moefuse.ir.plan import Stage
 from moefuse.ir.spec import MAX_SLOTS, Pairing, Weighing
-from moefuse.ir.tactic import MIN_TILE_ROWS, Tile
+from moefuse.ir.tactic import MIN_TILE_ROWS
 
-LINE = 64  # numbers in the 128 bytes that shared memory swizzles
-GROUP_ROWS = 128  # weight rows that four warps multiply
-CONTROL_BYTES = 512
-SHARED_BYTES = REFERENCE_DEVICES["sm_90"].shared_bytes
-
-
-def spare_bytes(tile: Tile) -> int:
-    """The shared memory that the stages leave for outputs."""
-    ring = 2 * tile.stages * tile.depth * (tile.columns + tile.rows)
-    return SHARED_BYTES - CONTROL_BYTES - ring
-
-
-def _staging(tile: Tile, by_tma: bool) -> tuple[int, int]:
-    """The rows in one piece of the outputs, and the bytes of all the pieces."""
-    if not by_tma:
-        return MIN_TILE_ROWS, 512 * tile.warps
-    room = spare_bytes(tile) // (2 * tile.columns)
-    rows = tile.rows if room >= tile.rows else 32 if room >= 64 else MIN_TILE_ROWS
-    return rows, 2 * tile.columns * rows * min(room // rows, max(2, tile.rows // rows))
+LINE = 64  # numbers of 16 bits in a line, and weight rows in a panel
 
 
 class Panel(NamedTuple):
@@ -55,20 +41,25 @@ def _panels(side: Side, mingled: bool) -> tuple[Panel, Panel]:
     return Panel(side.stacks[0]), Panel(side.stacks[-1])
 
 
-def _weight_map(layer: Layer, panel: Panel, rows: int, depth: int) -> TensorMap:
+def _weight_map(layer: Layer, panel: Panel, rows: int, row_bytes: int, box_bytes: int) -> TensorMap:
     layout = layer.layouts[panel.stack]
-    by_expert, by_row, by_depth = layout.strides
+    by_expert, by_row, by_depth = (each * layout.dtype.itemsize // 2 for each in layout.strides)
     if layout.transposed:
-        shape, stride = (rows, depth, layer.spec.experts), by_depth
+        shape, stride = (rows, row_bytes // 2, layer.spec.experts), by_depth
     else:
-        shape, stride = (depth, rows, layer.spec.experts), panel.step * by_row
-    return TensorMap(panel.stack, shape, (stride, by_expert), (LINE, LINE, 1), panel.first * by_row)
+        shape, stride = (row_bytes // 2, rows, layer.spec.experts), panel.step * by_row
+    box, offset = (box_bytes // 2, LINE, 1), panel.first * by_row
+    return TensorMap(panel.stack, shape, (stride, by_expert), box, offset, swizzle_bytes=box_bytes)
 
 
 def _ragged_map(tensor: str, columns: int, rows: int) -> TensorMap:
     """See `TmaSink`."""
     shape = (columns, rows, MAX_SLOTS + rows)
     return TensorMap(tensor, shape, (columns, columns), (LINE, rows, 1), -rows * columns)
+
+
+def _method(signature: str, *lines: str) -> str:
+    return f"__device__ {signature} const {{\n{indent(*lines)}\n}}"
 
 
 def _projection(layer: Layer, entry: CudaEntry, side: Side, panels: tuple[Panel, Panel]) -> Record:
@@ -88,9 +79,6 @@ def _projection(layer: Layer, entry: CudaEntry, side: Side, panels: tuple[Panel,
         cell = f"expert * {by_expert} + ({panel.first} + {panel.step} * row) * {by_row}"
         return f"widen({field(name)}[{cell}])"
 
-    def method(signature: str, *lines: str) -> str:
-        return f"__device__ float {signature} const {{\n{indent(*lines)}\n}}"
-
     weighs = activates and spec.weighted and spec.weighing is not Weighing.OUTPUT
     weight = f"widen({field('weights')}[{field('order')}[row]])" if weighs else "1"
     scalars = field("scalars") if activates and spec.activation.scalars else "nullptr"
@@ -98,10 +86,10 @@ def _projection(layer: Layer, entry: CudaEntry, side: Side, panels: tuple[Panel,
     even, odd = map(bias, panels)
     biases = [f"if (odd) return {odd};"] * (odd != even) + [f"return {even};"]
     record.declare(
-        method("bias(bool odd, int64 expert, int64 row)", *biases),
-        method("weight(int row)", f"return {weight};"),
+        _method("float bias(bool odd, int64 expert, int64 row)", *biases),
+        _method("float weight(int row)", f"return {weight};"),
         *([print_activation(spec.activation)] if activates else []),
-        method("activate(float gate, float up)", f"return {activated};"),
+        _method("float activate(float gate, float up)", f"return {activated};"),
     )
     record.constants(
         BIASED=(even, odd) != ("0", "0"),
@@ -111,49 +99,124 @@ def _projection(layer: Layer, entry: CudaEntry, side: Side, panels: tuple[Panel,
     return record
 
 
+def _declare_format(
+    record: Record, layer: Layer, entry: CudaEntry, side: Side, panels: tuple[Panel, Panel]
+) -> None:
+    """How the weights reach the tensor cores, and which scales go with them."""
+    spec, tile, geometry = layer.spec, side.tile, _geometry(layer, side)
+    format, as_codes = geometry.format, geometry.multiplies_codes
+    even, odd = (print_format(layer, entry, each.stack, as_codes) for each in panels)
+    record.declare(
+        f"using Number = {CUDA_TYPES[spec.dtype]};",
+        f"using Input = {'unsigned char' if as_codes else 'Number'};",
+        f"using Format = {even.name};",
+    )
+    for height in range(MIN_TILE_ROWS, tile.rows + 1, MIN_TILE_ROWS):
+        if format is None or lanes_on(layer, side):
+            record.declare(print_product(height, spec.dtype))
+        if format and as_codes:
+            record.declare(print_code_product(height, format.code))
+        elif format:
+            record.declare(print_held_product(height, spec.dtype))
+    record.constants(
+        DECODES=geometry.decodes,
+        MULTIPLIES_CODES=as_codes,
+        STAGE_GROUPS=geometry.groups(tile),
+        SCALES_SUMS=format is not None
+        and (
+            not geometry.is_grouped
+            or bool(format.global_scales)
+            or not (as_codes or format.code.is_integer)
+        ),
+    )
+    if format is None:
+        return
+    record.field("even", "Format", even.value)
+    record.field("odd", "Format", odd.value)
+    rows = [f"{each.first} + {each.step} * row" for each in panels]
+    record.declare(
+        _method("Format format(bool is_odd)", "return is_odd ? Format(odd) : Format(even);"),
+        _method("int stack_row(bool odd, int row)", f"return odd ? {rows[1]} : {rows[0]};"),
+    )
+    if as_codes and format.rounding:
+        scales = entry.pointer(f"{side.stage}_row_scales", torch.float32)
+        record.pointer("row_scales", scales, torch.float32)
+        # A thread's two rows of a panel are eight apart, within sixteen.
+        starts_agree = format.halves or all(each.first % 32 == 0 for each in panels)
+        record.constants(
+            INPUT_BLOCKS=blocks_in(side.depth, format.rounding.block),
+            ROWS_SHARE_SCALES=format.block_rows % 32 == 0 and starts_agree,
+        )
+
+
+def _geometry(layer: Layer, side: Side) -> Geometry:
+    return Geometry.of(layer.spec, side.stage, layer.regime)
+
+
+def _inputs(layer: Layer, entry: CudaEntry, side: Side) -> str:
+    """The tensor whose rows the weights multiply."""
+    as_codes = _geometry(layer, side).multiplies_codes
+    name = f"{side.stage}_{'codes' if as_codes else 'values'}"
+    name = name if layer.holds(name) else "x" if side.stage is Stage.UP else "mid"
+    return entry.pointer(name, torch.uint8 if as_codes else layer.spec.dtype)
+
+
+def _cells(layer: Layer, entry: CudaEntry) -> str:
+    """Where the up projection's outputs go."""
+    if not rounds_in_epilogue(layer):
+        return f"PlainCells<Projection>{{{entry.pointer('mid', layer.spec.dtype)}}}"
+    format, cell, scales = print_format(layer, entry, "down"), "Projection::Number", "nullptr"
+    if _geometry(layer, layer.down).multiplies_codes:
+        cell, scales = "unsigned char", entry.pointer("down_row_scales", torch.float32)
+    fields = [format.value, _inputs(layer, entry, layer.down), scales]
+    return enclose(f"RoundedCells<Projection, {format.name}, {cell}>{{", fields, "}")
+
+
 def gemm_kernel(layer: Layer, side: Side, summary: str) -> Kernel:
     spec, tile, is_up = layer.spec, side.tile, side.stage is Stage.UP
     entry = CudaEntry(f"moe_{layer.regime.schedule}_{side.stage}", summary, "gemm.cuh")
-    transposed = layer.layouts[side.stacks[0]].transposed
+    transposed, geometry = layer.layouts[side.stacks[0]].transposed, _geometry(layer, side)
     mingled = transposed and side.pairing is Pairing.INTERLEAVED  # no map can part those
     panels = _panels(side, mingled)
-    piece_rows, staging_bytes = _staging(tile, by_tma=not is_up)
-    shared_bytes = SHARED_BYTES - spare_bytes(tile) + staging_bytes
+    piece_rows, staging_bytes = geometry.staging(tile)
+    shared_bytes = SHARED_BYTES - geometry.spare_bytes(tile) + staging_bytes
+    box_bytes = min(LINE_BYTES, geometry.weight_bytes(tile.depth))
 
     def mapped(name: str, description: TensorMap) -> str:
         return f"&{entry.tensor_map(name, description)}"
 
-    maps = [_weight_map(layer, each, side.columns * (1 + mingled), side.depth) for each in panels]
+    sizes = (side.columns * (1 + mingled), geometry.weight_bytes(side.depth), box_bytes)
+    maps = [_weight_map(layer, each, *sizes) for each in panels]
     loader = [
         *(mapped(f"weights{maps.index(each)}", each) for each in maps),
-        entry.pointer("x" if is_up else "mid", spec.dtype),
+        _inputs(layer, entry, side),
         entry.pointer("order", torch.int32) if is_up else "nullptr",
         f"(JobTable*){entry.pointer('tiles' if is_up else 'down_tiles', torch.int32)}",
     ]
     if is_up:
-        sink = f"WarpSink<Projection>{{{entry.pointer('mid', spec.dtype)}}}"
+        statements = [f"const auto cells = {_cells(layer, entry)};"]
+        sink = "warp_sink<Projection>(cells)"
     else:
         parts = mapped("parts", _ragged_map("parts", side.columns, piece_rows))
-        sink = f"TmaSink<Projection>{{{parts}}}"
+        statements, sink = [], f"TmaSink<Projection>{{{parts}}}"
 
     projection = _projection(layer, entry, side, panels)
     declare_branches(projection, layer, entry, side, mingled)
-    heights = range(MIN_TILE_ROWS, tile.rows + 1, MIN_TILE_ROWS)
-    projection.declare(
-        f"using Number = {CUDA_TYPES[spec.dtype]};",
-        *(print_product(height, spec.dtype) for height in heights),
-    )
+    _declare_format(projection, layer, entry, side, panels)
+    by_token = is_up and not (geometry.format and geometry.format.inputs_differ_by_expert)
     projection.constants(
         COLUMNS=side.columns,
         DEPTH=side.depth,
-        TOP_K=spec.top_k,
+        SLOTS_PER_ROW=spec.top_k if by_token else 1,
         GATHERS=is_up,
         GATED=side.pairing is not Pairing.NONE,
         TRANSPOSED=transposed,
         MINGLED=mingled,
         GROUPS=tile.columns // GROUP_ROWS,
         ROWS=tile.rows,
-        SLICES=tile.depth // LINE,
+        SLICES=tile.depth // geometry.slice_depth,
+        BOX_BYTES=box_bytes,
+        BOXES=geometry.weight_bytes(tile.depth) // box_bytes,
         STAGES=tile.stages,
         READ_ONCE=tile.read_once,
         PIECE_ROWS=piece_rows,
@@ -162,6 +225,7 @@ def gemm_kernel(layer: Layer, side: Side, summary: str) -> Kernel:
     )
     entry.definitions.append(projection.definition)
     body = [
+        *statements,
         f"const Projection operands{projection.value};",
         f"const Loader<Projection> loader = {{{', '.join(loader)}}};",
         f"grouped_gemm(operands, loader, {sink});",

@@ -21,6 +21,8 @@ CUDA_TYPES = {
     torch.int8: "signed char",
     torch.uint8: "unsigned char",
     torch.bool: "bool",
+    torch.float8_e4m3fn: "float8",
+    torch.float8_e8m0fnu: "exponent8",
 }
 _INCLUDE = re.compile(r'^#include "(\w+\.cuh)"\n', re.MULTILINE)
 

@@ -25,6 +25,8 @@ class Matrices(NamedTuple):
     depth: int
     input: torch.dtype
     rows_per_column: int = 1
+    format: str = "Dense"  # the name of its struct
+    per_byte: int = 1  # codes
 
 
 def _evened(size: int, most: int) -> int:
@@ -48,7 +50,11 @@ def reads_whole_vectors(matrices: Matrices, height: int) -> bool:
     """Whether jobs of that many rows can load 16 aligned bytes at a time."""
     first = matrices.layouts[0]
     vector = ALIGNMENT // first.dtype.itemsize
-    inner, sizes = (1, (matrices.rows, height)) if first.transposed else (2, (matrices.depth,))
+    inner, sizes = (
+        (1, (matrices.rows, height))
+        if first.transposed
+        else (2, (matrices.depth // matrices.per_byte,))
+    )
     return all(size % vector == 0 for size in sizes) and all(
         layout.aligned
         and layout.strides[inner] == 1
@@ -63,7 +69,12 @@ def product_shape(name: str, matrices: Matrices, tile: Tile) -> str:
     vector, transposed = ALIGNMENT // dtype.itemsize, matrices.layouts[0].transposed
     whole_vectors = reads_whole_vectors(matrices, height)
     held = tile.stages if whole_vectors else min(tile.stages, GATHERED_VECTORS)
-    if transposed:
+    if matrices.format != "Dense":
+        vector *= matrices.per_byte
+        # Decoding is costly, so no lane should lie past the row's end. Tensor cores take two rows.
+        lanes = min((32, 16, 8), key=lambda n: -matrices.depth % (n * vector) * 8 // matrices.depth)
+        patch_rows, unroll = 2 * _evened(math.ceil(height * lanes / 64), held // 2), 1
+    elif transposed:
         lanes = 32 // min(LINE_VECTORS, power_of_two(math.ceil(height / vector)))
         patch_rows, unroll = vector, max(1, held // vector)
     else:
@@ -80,6 +91,8 @@ def product_shape(name: str, matrices: Matrices, tile: Tile) -> str:
         name,
         f"using Weight = {CUDA_TYPES[dtype]};",
         f"using Input = {CUDA_TYPES[matrices.input]};",
+        f"using Format = {matrices.format};",
+        reads_ahead=tile.reads_ahead,
         rows=matrices.rows,
         depth=matrices.depth,
         transposed=transposed,

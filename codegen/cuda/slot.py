@@ -5,13 +5,14 @@ from dataclasses import replace
 import sympy
 import torch
 
+from moefuse.codegen.cuda.formats import print_format
 from moefuse.codegen.cuda.module import CUDA_TYPES, CudaEntry
 from moefuse.codegen.cuda.printer import print_activation, print_function
 from moefuse.codegen.cuda.product import Matrices, product_shape
 from moefuse.codegen.cuda.record import Record
 from moefuse.codegen.cuda.router import print_router
 from moefuse.codegen.launch import CudaLaunch, Kernel
-from moefuse.codegen.layer import Layer
+from moefuse.codegen.layer import Layer, Side
 from moefuse.ir.formula import Formula
 from moefuse.ir.layout import ALIGNMENT, Layout
 from moefuse.ir.spec import Pairing
@@ -31,11 +32,20 @@ def _experts(layer: Layer, batch: int, entry: CudaEntry) -> Record:
         f"static constexpr Weighing weighing = Weighing::{spec.weighing};",
     )
     pair = 2 if interleaved else 1
-    stacks = [layer.layouts[layer.name(name)] for name in layer.up.stacks]
-    count = spec.pairing.projections // pair
-    up = Matrices(stacks, count, spec.width * pair, spec.hidden, spec.dtype, pair)
-    stacks = [layer.layouts[layer.name("down")]]
-    down = Matrices(stacks, batch * spec.top_k, spec.out_features, spec.width, spec.dtype)
+    formats = {name: print_format(layer, entry, name) for name in spec.stacks}
+    for name in ("gate", "up", "down"):
+        format = formats.get(name, formats["up"])
+        record.field(f"{name}_format", format.name, format.value)
+    record.constants(first_up_row=spec.width if spec.pairing is Pairing.HALVES else 0)
+
+    def matrices(side: Side, count: int, pair: int) -> Matrices:
+        stacks = [layer.layouts[layer.name(name)] for name in side.stacks]
+        format = spec.format_of(side.stage)
+        coding = (formats[side.stage].name, format.code.per_byte if format else 1)
+        return Matrices(stacks, count, side.columns * pair, side.depth, spec.dtype, pair, *coding)
+
+    up = matrices(layer.up, spec.pairing.projections // pair, pair)
+    down = matrices(layer.down, batch * spec.top_k, 1)
     record.declare(
         product_shape("Up", up, layer.tactic.up),
         product_shape("Down", down, layer.tactic.down),

@@ -37,6 +37,7 @@ class Tile:
     # Only the CUDA grouped GEMM has these.
     rows: int = 0  # the most in one tile
     read_once: bool = False  # L2 gives up the weights first
+    reads_ahead: bool = False  # only the CUDA slot kernel: weights go to L2 a round early
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ using uint64 = unsigned long long;
 
 struct bfloat16 { unsigned short bits; };
 struct float16 { unsigned short bits; };
+struct float8 { unsigned char bits; };     // E4M3
+struct exponent8 { unsigned char bits; };  // E8M0
 
 template <class A, class B> constexpr bool same_type = false;
 template <class A> constexpr bool same_type<A, A> = true;
@@ -22,6 +24,12 @@ template <class Number> __device__ inline float widen(Number value) {
         float wide;
         asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
         return wide;
+    } else if constexpr (same_type<Number, float8>) {
+        uint32 pair;
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(value.bits)));
+        return widen(float16{static_cast<unsigned short>(pair)});
+    } else if constexpr (same_type<Number, exponent8>) {
+        return __uint_as_float(uint32(value.bits) << 23);
     } else {
         return float(value);
     }
@@ -37,6 +45,15 @@ template <class Number> __device__ inline Number narrow(float value) {
     else
         result = Number(value);
     return result;
+}
+
+template <class Number> __device__ inline uint32 pack(float low, float high) {
+    uint32 pair;
+    if constexpr (same_type<Number, bfloat16>)
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
 }
 
 // These two pass a NaN on, as torch's do.

@@ -55,7 +55,7 @@ template <class G> struct Expander<G, true> {
             for (int panel = 0; panel < L::PANELS; ++panel) {
                 const int row = row_of(panel, 0);
                 const auto* source = row < 0 ? branch.b : start + row;
-                copy_async(target + panel * PANEL_BYTES, source, row >= 0);
+                copy_async(target + panel * L::PANEL_BYTES, source, row >= 0);
             }
         } else {
             struct alignas(16) Run { typename B::Stored cells[8]; };
@@ -74,7 +74,7 @@ template <class G> struct Expander<G, true> {
                 const auto pair = [&](int i) {
                     return pack<Number>(widen(run.cells[2 * i]), widen(run.cells[2 * i + 1]));
                 };
-                write_shared(target + panel * PANEL_BYTES, {pair(0), pair(1), pair(2), pair(3)});
+                write_shared(target + panel * L::PANEL_BYTES, {pair(0), pair(1), pair(2), pair(3)});
             }
             show_to_async_units();
         }
@@ -108,8 +108,7 @@ template <class G> struct Expander<G, true> {
 #pragma unroll 1
                 for (int first = 0; first < rank; first += PIECE_RANKS) {
                     load_inputs(adapter, branch.FIRST_LANE + first, stage, pieces);
-                    const int lines = pieces % 4 * PIECE_RANKS * LINE_BYTES;
-                    load_factor(branch, adapter, first, rank, stage.panel(pieces / 4, 0) + lines);
+                    load_factor(branch, adapter, first, rank, stage.piece(pieces, 0));
                     if (++pieces < L::PIECES) continue;
                     publish();
                     stage.empty().wait(stage.lap ^ 1);

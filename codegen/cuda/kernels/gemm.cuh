@@ -5,68 +5,79 @@
 #pragma once
 
 #include "loading.cuh"
+#include "multiplying.cuh"
 #include "storing.cuh"
-
-template <int> struct Height {};  // selects a product instruction
 
 // A group of warps that multiplies its two panels by the rows of each job.
 template <class G> struct Multiplier {
     using L = Layout<G>;
+    using F = typename G::Format;
     using Stage = typename L::Stage;
 
     const G& operands;  // biases, routing weights and the activation's scalars
     int group;
     Stage stage;
     Job job;
-    // sums[panel][4 j + 2 h + i] is for weight row 16 warp + 8 h + lane / 4,
-    // and for token 8 j + 2 (lane % 4) + i.
-    float sums[2][G::ROWS / 2], biases[2][2];
+    float sums[2][G::ROWS / 2];          // see `multiplying.cuh`
+    float biases[2][2], factors[2][2];  // of its weight rows
 
     __device__ Multiplier(const G& operands, int group) : operands(operands), group(group) {}
 
-    template <int HEIGHT> __device__ __forceinline__ void multiply() {
-        constexpr int WEIGHT_STEP = G::TRANSPOSED ? 16 * LINE_BYTES : 32;  // for 16 of depth
-#pragma unroll 1
-        for (int step = 0; step < L::STEPS; ++step, stage.advance()) {
-            stage.full().wait(stage.lap);
-            const Operand panels(stage.panel(0, 2 * group)), rows(stage.rows(0));
-            begin_products();
-#pragma unroll
-            for (int each = 0; each < 8 * G::SLICES; ++each) {
-                const int panel = each % 2, k = each / 2 % 4, slice = each / 8 * L::SLICE_BYTES;
-                G::template multiply<G::TRANSPOSED>(
-                    Height<HEIGHT>(), sums[panel],
-                    panels.at(slice + panel * PANEL_BYTES + k * WEIGHT_STEP),
-                    rows.at(slice + k * 32), step > 0 || each > 1);
-            }
-            await_products();  // meanwhile the other group keeps the tensor cores busy
-            if (threadIdx.x % 32 == 0) stage.empty().arrive();
-        }
-        if constexpr (G::LANES > 0) expand<HEIGHT>();
+    __device__ void release_stage() {
+        if (threadIdx.x % 32 == 0) stage.empty().arrive();
+        stage.advance();
+    }
+
+    template <int HEIGHT> __device__ __forceinline__ void pin_sums() {
 #pragma unroll
         for (int i = 0; i < HEIGHT / 2; ++i) pin(sums[0][i]), pin(sums[1][i]);
+    }
+
+    template <int HEIGHT> __device__ __forceinline__ void multiply() {
+        constexpr bool IN_BLOCKS = G::MULTIPLIES_CODES && F::GROUPED;
+#pragma unroll
+        for (int i = 0; i < HEIGHT / 2 * IN_BLOCKS; ++i) sums[0][i] = sums[1][i] = 0;
+#pragma unroll 1
+        for (int step = 0;; release_stage()) {
+            stage.full().wait(stage.lap);
+            const StageProducts<G, HEIGHT> products = {stage, group, step == 0};
+            if constexpr (G::DECODES) products.decoded(sums);
+            else if constexpr (IN_BLOCKS) products.in_blocks(sums);
+            else products.as_stored(sums);
+            if (++step == L::STEPS) break;
+        }
+        pin_sums<HEIGHT>();
+        if constexpr (G::MULTIPLIES_CODES && !IN_BLOCKS) {
+            StageProducts<G, HEIGHT>{stage}.scale(sums, factors);
+        } else {
+#pragma unroll
+            for (int i = 0; i < HEIGHT * G::SCALES_SUMS; ++i)
+                sums[i % 2][i / 2] = __fmul_rn(sums[i % 2][i / 2], factors[i % 2][i / 4 % 2]);
+        }
+        release_stage();
+        if constexpr (G::LANES > 0) expand<HEIGHT>();
     }
 
     // The stages that `Expander` fills.
     template <int HEIGHT> __device__ __forceinline__ void expand() {
 #pragma unroll 1
-        for (int pieces = L::PIECES; pieces == L::PIECES; stage.advance()) {
+        for (int pieces = L::PIECES; pieces == L::PIECES; release_stage()) {
             stage.full().wait(stage.lap);
             pieces = uniform(L::control().pieces[stage.index]);
 #pragma unroll 1
             for (int piece = 0; piece < pieces; ++piece) {
-                const int slice = piece / 4, lines = piece % 4 * PIECE_RANKS * LINE_BYTES;
-                const Operand panels(stage.panel(slice, 2 * group)), rows(stage.rows(slice));
+                const Operand panels(stage.piece(piece, 2 * group)), rows(stage.rows(piece / 4));
+                pin_sums<HEIGHT>();
                 begin_products();
 #pragma unroll
                 for (int panel = 0; panel < 2; ++panel)
                     G::template multiply<true>(Height<HEIGHT>(), sums[panel],
-                                               panels.at(panel * PANEL_BYTES + lines),
+                                               panels.at(panel * L::PANEL_BYTES),
                                                rows.at(piece % 4 * 32), true);
-                await_products();
+                await_products<0>();
             }
-            if (threadIdx.x % 32 == 0) stage.empty().arrive();
         }
+        pin_sums<HEIGHT>();
     }
 
     // With the lowest instruction, from LOW to HIGH, that covers the job.
@@ -77,14 +88,18 @@ template <class G> struct Multiplier {
         else multiply_within<MIDDLE + GRAIN, HIGH>();
     }
 
-    __device__ __forceinline__ void load_biases() {
-        const int own = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+    __device__ __forceinline__ void load_row_constants() {
 #pragma unroll
         for (int each = 0; each < 4; ++each) {
             const int panel = each / 2, h = each % 2;
-            const int row = L::weight_row(job.column, 2 * group + panel) + own + 8 * h;
+            const int row = L::weight_row(job.column, 2 * group + panel) + own_row() + 8 * h;
             const bool exists = row < (G::MINGLED ? 2 : 1) * G::COLUMNS;
             biases[panel][h] = exists ? operands.bias(panel, job.expert, row) : 0;
+            if constexpr (G::SCALES_SUMS) {
+                const Scales<F> scales = {operands.format(panel), job.expert};
+                factors[panel][h] = exists ? scales.of_sum(operands.stack_row(panel, row)) : 0;
+                if constexpr (G::DECODES) factors[panel][h] *= Decoder<F, typename G::Number>::SUM_FACTOR;
+            }
         }
     }
 
@@ -127,7 +142,7 @@ template <class G> struct Multiplier {
             stage.full().wait(stage.lap);
             job = L::control().jobs[stage.index];
             if ((job.height = uniform(job.height)) < 0) break;
-            if (G::BIASED) load_biases();
+            load_row_constants();
             multiply_within<GRAIN, G::ROWS>();
             sink.store(job, group, [&](int line, int row) { return outputs(line, row); });
         }
@@ -147,7 +162,7 @@ __device__ void grouped_gemm(const G& operands, const Loader<G>& loader, Sink si
     __syncthreads();
 
     // Three groups start with 168 registers for each thread, which is too few for tall tiles.
-    constexpr bool REBALANCES = G::GROUPS == 2 && G::ROWS > 96;
+    constexpr bool REBALANCES = G::GROUPS == 2 && G::ROWS > (G::DECODES || G::Format::GROUPED ? 64 : 96);
     if (const int group = uniform(threadIdx.x / GROUP_THREADS); group == 0) {
         if constexpr (REBALANCES) give_registers<56>();
         loader.run(operands);

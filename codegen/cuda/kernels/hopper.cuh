@@ -11,8 +11,9 @@ __device__ inline uint32 shared_address(const void* pointer) {
     return uint32(__cvta_generic_to_shared(pointer));
 }
 
-__device__ inline void sync_group(int group) {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(GROUP_THREADS) : "memory");
+// `number` tells apart the sets of groups that meet.
+template <int GROUPS = 1> __device__ inline void sync_group(int number) {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + number), "n"(GROUPS * GROUP_THREADS) : "memory");
 }
 
 // One thread of the warp, always the same.
@@ -46,6 +47,10 @@ struct Barrier {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                      ::"r"(address), "r"(bytes) : "memory");
     }
+    __device__ void expect(int bytes) const {
+        asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;"
+                     ::"r"(address), "r"(bytes) : "memory");
+    }
     __device__ void arrive_after_own_copies() const {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
                      ::"r"(address) : "memory");
@@ -62,6 +67,10 @@ struct Barrier {
 __device__ inline void copy_async(uint32 target, const void* source, bool exists) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                  ::"r"(target), "l"(source), "r"(exists ? 16 : 0) : "memory");
+}
+
+__device__ inline void copy_word_async(uint32 target, const void* source) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
 // A box of a three-dimensional tensor.
@@ -106,18 +115,16 @@ __device__ inline void write_shared(uint32 target, uint4 value) {
                  ::"r"(target), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
+template <int BYTES> __device__ inline uint32 read_shared(uint32 source) {
+    uint32 bits;
+    if constexpr (BYTES == 1) asm volatile("ld.shared.u8 %0, [%1];" : "=r"(bits) : "r"(source));
+    else asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(source));
+    return bits;
+}
+
 // Between a thread's writes to shared memory and a store or a product that reads them.
 __device__ inline void show_to_async_units() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-template <class Number> __device__ inline uint32 pack(float low, float high) {
-    uint32 pair;
-    if constexpr (same_type<Number, bfloat16>)
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    else
-        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
 }
 
 struct Matrices { uint32 pairs[4]; };  // a thread's part of a warp's four matrices of 8 x 8
@@ -149,9 +156,12 @@ struct Operand {
 
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ inline void await_products() {
-    asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
+// Until all are done but those since the PENDING calls before.
+template <int PENDING> __device__ inline void await_products() {
+    asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned %0;"
+                 ::"n"(PENDING) : "memory");
 }
 
 // The compiler does not know that a product writes its sums late. This keeps their uses below.
 __device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+__device__ inline void pin(uint32& pair) { asm volatile("" : "+r"(pair)::"memory"); }

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "expanding.cuh"
+#include "scaling.cuh"
 
 template <class G> struct Loader {
     using L = Layout<G>;
     using Stage = typename L::Stage;
 
     const TensorMap *even_panels, *odd_panels;
-    const typename G::Number* inputs;
+    const typename G::Input* inputs;
     const int* order;  // null where the inputs are already sorted by expert
     JobTable* table;
 
@@ -29,15 +30,17 @@ template <class G> struct Loader {
     }
 
     __device__ void load_weights(const Job& job, Stage stage, int step) const {
-        stage.full().arrive_expecting(G::SLICES * L::PANELS * PANEL_BYTES);
+        if (G::Format::GROUPED) stage.full().expect(L::WEIGHT_BYTES);  // it arrives with the scales
+        else stage.full().arrive_expecting(L::WEIGHT_BYTES);
 #pragma unroll
-        for (int box = 0; box < L::PANELS * G::SLICES; ++box) {  // in the order of memory
-            const int panel = G::TRANSPOSED ? box % L::PANELS : box / G::SLICES;
-            const int slice = G::TRANSPOSED ? box / L::PANELS : box % G::SLICES;
-            const int row = L::weight_row(job.column, panel), k = (step * G::SLICES + slice) * LINE;
+        for (int each = 0; each < L::PANELS * L::BOXES; ++each) {  // in the order of memory
+            const int panel = G::TRANSPOSED ? each % L::PANELS : each / L::BOXES;
+            const int box = G::TRANSPOSED ? each / L::PANELS : each % L::BOXES;
+            const int row = L::weight_row(job.column, panel);
+            const int k = (step * L::BOXES + box) * (L::BOX_BYTES / 2);  // maps count 16-bit units
             const TensorMap* map = panel % 2 ? odd_panels : even_panels;
             const Box source = {map, G::TRANSPOSED ? row : k, G::TRANSPOSED ? k : row, job.expert};
-            source.load<G::READ_ONCE>(stage.panel(slice, panel), stage.full());
+            source.load<G::READ_ONCE>(stage.panel(box, panel), stage.full());
         }
     }
 
@@ -46,12 +49,12 @@ template <class G> struct Loader {
         const int part = threadIdx.x % 8;
 #pragma unroll
         for (int slice = 0; slice < G::SLICES; ++slice) {
-            const int k = (step * G::SLICES + slice) * LINE + 8 * part;
-            const bool exists = G::DEPTH % (G::SLICES * LINE) == 0 || k < G::DEPTH;
+            const int k = (step * G::SLICES + slice) * L::LINE_DEPTH + L::LINE_DEPTH / 8 * part;
+            const bool exists = G::DEPTH % L::STAGE_DEPTH == 0 || k < G::DEPTH;
             const uint32 target = stage.rows(slice) + swizzled(threadIdx.x / 8, part);
 #pragma unroll
             for (int pass = 0; pass < PASSES; ++pass) {
-                const uint64 row = uint32(slots[pass]) / (G::GATHERS ? G::TOP_K : 1);
+                const uint64 row = uint32(slots[pass]) / G::SLOTS_PER_ROW;
                 const auto* source = inputs + (exists ? k : 0) + row * G::DEPTH;
                 if (slots[pass] >= 0) copy_async(target + pass * 16 * LINE_BYTES, source, exists);
             }
@@ -86,20 +89,25 @@ template <class G> struct Loader {
         for (int turn = 0, claim = 0; number < jobs; ++turn) {
             const Job job = find_job(entry, number);
             const Expander<G> expander(operands, job);
+            const auto locate = [&](int row) {
+                const int sorted = job.first_row + row;
+                return row >= job.height ? -1 : G::GATHERS ? order[sorted] : sorted;
+            };
             int slots[PASSES];
 #pragma unroll
-            for (int pass = 0; pass < PASSES; ++pass) {
-                const int row = 16 * pass + threadIdx.x / 8, sorted = job.first_row + row;
-                slots[pass] = row >= job.height ? -1 : G::GATHERS ? order[sorted] : sorted;
-            }
+            for (int pass = 0; pass < PASSES; ++pass) slots[pass] = locate(16 * pass + threadIdx.x / 8);
+            const RowScaleLoader<G> row_scales(locate);
 #pragma unroll 1
             for (int step = 0; step < L::STEPS; ++step, stage.advance()) {
+                const GroupLoader<G> groups(operands, job, step);
                 stage.empty().wait(stage.lap ^ 1);
                 if (leads && elected()) {
                     if (step == 0) L::control().jobs[stage.index] = job;
                     load_weights(job, stage, step);
                 }
+                row_scales.load(operands, stage, step);
                 load_rows(slots, stage, step);
+                groups.store(stage);
                 if (step == CLAIM_STEP && threadIdx.x == 0) claim = atomicAdd(&table->claimed, 1);
                 if (step == LOOKUP_STEP) {
                     number = share_claim(gridDim.x + claim, number, turn);

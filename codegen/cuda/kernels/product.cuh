@@ -1,8 +1,7 @@
-// A block's matrix-vector products, outside the tensor cores.
+// A block's matrix-vector products.
 #pragma once
 
-#include "vectors.cuh"
-#include "warp.cuh"
+#include "coded.cuh"
 
 // Some rows of a weight matrix, and the vector that they multiply.
 template <class Shape> struct Factors {
@@ -10,6 +9,8 @@ template <class Shape> struct Factors {
     int64 row_stride, depth_stride;
     int rows;  // those past Shape::height are not read; 0 leaves the product out
     const typename Shape::Input* input;
+    typename Shape::Format format;
+    int expert, first_row;  // in the stack, where they find their scales
 };
 
 // Multiplies `Shape::height` rows of each of `Shape::matrices` matrices by their inputs.
@@ -22,14 +23,16 @@ template <class Shape> struct Factors {
 // The methods take a function from the number of a matrix to its `Factors`.
 template <class Shape> class Product {
     using Weight = typename Shape::Weight;
-    static constexpr int VECTOR = 16 / sizeof(Weight), ROWS = Shape::patch_rows;
+    using F = typename Shape::Format;
+    static constexpr bool CODED = F::CODE != Code::none;
+    static constexpr int STORED = 16 / sizeof(Weight), VECTOR = STORED * F::PER_BYTE, ROWS = Shape::patch_rows;
     static constexpr int ALONG = Shape::lanes, ACROSS = 32 / ALONG, UNROLL = Shape::unroll;
     static constexpr int STRIP = ROWS * ACROSS, STRIPS = (Shape::height + STRIP - 1) / STRIP;
     static constexpr int PER_MATRIX = STRIPS * Shape::splits, TASKS = Shape::matrices * PER_MATRIX;
     static constexpr int ROUNDS = (TASKS + Shape::warps - 1) / Shape::warps;
     static constexpr int REACH = ALONG * VECTOR, STRIDE = REACH * Shape::splits * UNROLL;
     static constexpr int STEPS = (Shape::depth + STRIDE - 1) / STRIDE;
-    using Weights = Vector<Weight, VECTOR>;
+    using Weights = Vector<Weight, STORED>;
     using Inputs = Vector<typename Shape::Input, VECTOR>;
     using Partials = float[Shape::matrices][Shape::splits][Shape::height];
 
@@ -51,6 +54,7 @@ template <class Shape> class Product {
     };
 
     Weights held[UNROLL][ROWS];  // transposed, each vector holds all the rows at one depth
+    Groups<F> groups[UNROLL][ROWS];
 
     static __device__ Partials& partials() {
         __shared__ Partials sums;
@@ -61,8 +65,14 @@ template <class Shape> class Product {
         return Shape::depth % STRIDE ? Shape::depth - depth : VECTOR;
     }
 
-    // Calls `visit(patch, index, address, stride, count)` for the vectors of one step. `count` of
-    // the numbers at `address` exist, which may be 0 or less.
+    // One of a step's vectors. `count` of the numbers at `data` exist, which may be 0 or less.
+    struct Piece {
+        int patch, index;
+        const Weight* data;
+        int64 stride;
+        int count, row, depth;
+    };
+
     template <class Matrices, class Visit>
     static __device__ void each_vector(Matrices matrices, int task, int step, Visit visit) {
         const Place place(task);
@@ -74,23 +84,28 @@ template <class Shape> class Product {
         for (int patch = 0; patch < UNROLL; ++patch) {
             const int depth = place.depth(step, patch), left = depth_left(depth);
             const Weight* corner =
-                matrix.weights + place.row * matrix.row_stride + depth * matrix.depth_stride;
+                matrix.weights + place.row * matrix.row_stride + depth / F::PER_BYTE * matrix.depth_stride;
 #pragma unroll
             for (int index = 0; index < ROWS; ++index) {
                 const int count =
                     Shape::transposed ? (index < left ? rows : 0) : (index < rows ? left : 0);
-                visit(patch, index, corner + index * between, within, count);
+                const int row = matrix.first_row + place.row + index;
+                visit(matrix, Piece{patch, index, corner + index * between, within, count, row, depth});
             }
         }
     }
 
     template <class Matrices> __device__ void load(Matrices matrices, int task, int step) {
-        const auto fill = [&](int patch, int index, const Weight* data, int64 stride, int count) {
-            Weights& vector = held[patch][index] = {};
+        const auto fill = [&](const Factors<Shape>& matrix, Piece piece) {
+            Weights& vector = held[piece.patch][piece.index] = {};
             if constexpr (!Shape::whole_vectors)
-                vector = Weights::gather(data, stride, count);
-            else if (count > 0)
-                load_once(vector.words, data);
+                vector = Weights::gather(piece.data, piece.stride, piece.count);
+            else if (piece.count > 0)
+                load_once(vector.words, piece.data);
+            if constexpr (F::GROUPED)
+                groups[piece.patch][piece.index].load(
+                    {matrix.format, matrix.expert}, piece.row, piece.depth, piece.count > 0
+                );
         };
         each_vector(matrices, task, step, fill);
     }
@@ -119,6 +134,25 @@ template <class Shape> class Product {
                     sums[row] = fmaf(weight(patch, row, k), inputs[patch][k], sums[row]);
     }
 
+    __device__ void accumulate(CodedSums<Shape>& sums, Factors<Shape> matrix, Place place, int step) {
+#pragma unroll
+        for (int patch = 0; patch < UNROLL; ++patch) {
+            const int depth = place.depth(step, patch);
+            sums.add(held[patch], groups[patch], depth, matrix.rows > 0 && depth_left(depth) > 0);
+        }
+    }
+
+    template <class Sums, class Matrices>
+    __device__ void take_steps(Sums& sums, Matrices matrices, int task) {
+        const Place place(task);
+#pragma unroll 1
+        for (int step = 0; step < STEPS; ++step) {
+            accumulate(sums, matrices(place.matrix), place, step);
+            const bool last = step + 1 == STEPS;
+            load(matrices, last ? task + Shape::warps : task, last ? 0 : step + 1);
+        }
+    }
+
     static __device__ void store(float (&sums)[ROWS], Place place) {
 #pragma unroll
         for (int row = 0; row < ROWS; ++row) {
@@ -144,8 +178,11 @@ public:
 #pragma unroll 1
         for (int turn = 0; turn < ROUNDS * STEPS; ++turn) {
             const int task = own_warp() + turn / STEPS * Shape::warps;
-            each_vector(matrices, task, turn % STEPS, [](int, int, auto data, int64, int count) {
-                if (count > 0) prefetch_line(data);
+            each_vector(matrices, task, turn % STEPS, [](const Factors<Shape>& matrix, Piece piece) {
+                if (piece.count <= 0) return;
+                prefetch_line(piece.data);
+                if constexpr (CODED)
+                    Groups<F>::prefetch({matrix.format, matrix.expert}, piece.row, piece.depth);
             });
         }
     }
@@ -166,11 +203,15 @@ public:
             if (TASKS % Shape::warps != 0 && task >= TASKS) break;
             const Place place(task);
             float sums[ROWS] = {};
-#pragma unroll 1
-            for (int step = 0; step < STEPS; ++step) {
-                accumulate(sums, matrices(place.matrix), place, step);
-                const bool last = step + 1 == STEPS;
-                load(matrices, last ? task + Shape::warps : task, last ? 0 : step + 1);
+            if constexpr (CODED) {
+                const Factors<Shape> own = matrices(place.matrix);
+                CodedSums<Shape> coded(
+                    own.format, own.expert, own.input, own.first_row + place.row, own.rows - place.row
+                );
+                take_steps(coded, matrices, task);
+                coded.read(sums);
+            } else {
+                take_steps(sums, matrices, task);
             }
             store(sums, place);
         }

@@ -9,11 +9,17 @@
 
 // Run this block's jobs of a stage that has been started. `start_next_stage` is called as soon as
 // the last weights are used, and `after(round)` when any other round's results are stored.
-template <class Stage, class Start, class After>
-__device__ inline void run(Stage& stage, Start start_next_stage, After after) {
+//
+// Memory would idle while a warp decodes. So quantised weights go to L2 a round ahead.
+template <class Stage, class Start, class After, class Prefetch>
+__device__ inline void run(Stage& stage, Start start_next_stage, After after, Prefetch prefetch_next_stage) {
     constexpr int LAST = Stage::Job::ROUNDS - 1;
 #pragma unroll 1
     for (int round = 0;; ++round) {
+        if constexpr (Stage::Shape::reads_ahead) {
+            if (round < LAST) stage.prefetch(round + 1);
+            else prefetch_next_stage();
+        }
         stage.multiply(round);
         if (round == LAST) break;
         stage.start(round + 1);
@@ -49,7 +55,7 @@ __device__ inline void run_batch(
     if constexpr (present<Projection>) {
         LogitsStage<Projection, Batch> logits{router.projection, batch};
         logits.start(0);
-        run(logits, NOTHING, NOTHING);
+        run(logits, NOTHING, NOTHING, NOTHING);
         barrier.arrive();
     }
     const auto choose = [&] {
@@ -63,7 +69,7 @@ __device__ inline void run_batch(
         UpStage<Shared, Batch, Batch> shared_up{shared, batch, batch};
         shared_up.start(0);
         choose();
-        run(shared_up, [&] { up.start(0); }, NOTHING);
+        run(shared_up, [&] { up.start(0); }, NOTHING, NOTHING);
     } else {
         choose();
         up.start(0);
@@ -72,14 +78,15 @@ __device__ inline void run_batch(
     DownStage<Routed, Chosen, Shared, Epilogue, Batch, READY> down{
         {routed, chosen}, shared, epilogue, batch, barrier
     };
+    if constexpr (Up::Shape::reads_ahead) up.prefetch(0);
     const auto after_round = [&](int round) {
         if (STAGGERED && round + 1 == EARLY) barrier.arrive();
     };
-    run(up, [&] { down.start(0); }, after_round);
+    run(up, [&] { down.start(0); }, after_round, [&] { down.prefetch(0); });
     if (STAGGERED) barrier.wait();
     barrier.arrive();  // the down stage waits, once it needs a late slot
     start_next_kernel();  // any sooner, and what it prefetches would leave L2 again
-    run(down, NOTHING, NOTHING);
+    run(down, NOTHING, NOTHING, NOTHING);
 }
 
 // With ONE_BATCH there are exactly `Batch::size` tokens. The code is quicker without the loop.
@@ -87,7 +94,7 @@ template <class Batch, bool ONE_BATCH, class Router, class... Parts>
 __device__ inline void slot_layer(int tokens, const Router& router, const Parts&... parts) {
     const Batch first{0, Batch::size};
     if constexpr (present<typename Router::Projection>)
-        LogitsStage<typename Router::Projection, Batch>{router.projection, first}.prefetch();
+        LogitsStage<typename Router::Projection, Batch>{router.projection, first}.prefetch(0);
     router.prefetch();
     await_earlier_kernel();
     GridBarrier barrier;

@@ -9,27 +9,18 @@
 struct Absent {};
 template <class Part> constexpr bool present = !same_type<Part, Absent>;
 
-// Weights [experts, rows, depth], or a bias [experts, rows], which may be null.
-template <class Number> struct Stack {
-    const Number* data;
-    int64 expert_stride, row_stride, depth_stride;
-
-    __device__ const Number* at(int expert, int row) const {
-        return data + expert * expert_stride + row * row_stride;
-    }
-
-    __device__ float bias(int expert, int row) const {
-        return data ? widen(*at(expert, row)) : 0.0f;
-    }
-
-    // The rows from `row` on. A negative expert has none.
-    template <class Shape>
-    __device__ Factors<Shape> times(const typename Shape::Input* input, int expert, int row) const {
-        return {
-            at(expert, row), row_stride, depth_stride, expert < 0 ? 0 : Shape::rows - row, input
-        };
-    }
-};
+// The rows of a stack from `row` on. A negative expert has none.
+template <class Shape>
+__device__ inline Factors<Shape> factors_of(
+    Stack<typename Shape::Weight> stack, const typename Shape::Input* input, int expert, int row,
+    typename Shape::Format format = {}, int first_row = 0
+) {
+    const int rows = expert < 0 ? 0 : Shape::rows - row;
+    return {
+        stack.at(expert, row), stack.row_stride, stack.depth_stride, rows, input, format, expert,
+        first_row + row
+    };
+}
 
 enum class Weighing { input, activation, output };
 
@@ -59,13 +50,13 @@ template <class Projection, class Batch> struct LogitsStage {
     __device__ auto factors(int round) const {
         return [this, job = Job(round)](int) {
             const auto input = projection.x + (batch.first + job.item) * Shape::depth;
-            return projection.weight.template times<Shape>(
-                input, job.exists ? batch.expert(job.item) : -1, job.row
+            return factors_of<Shape>(
+                projection.weight, input, job.exists ? batch.expert(job.item) : -1, job.row
             );
         };
     }
 
-    __device__ void prefetch() const { product.prefetch(factors(0)); }
+    __device__ void prefetch(int round) const { product.prefetch(factors(round)); }
     __device__ void start(int round) { product.start(factors(round)); }
     __device__ void multiply(int round) { product.multiply(factors(round)); }
 
@@ -93,11 +84,16 @@ template <class Experts, class Chosen, class Batch> struct UpStage {
         const auto input = experts.x + (batch.first + slot / Experts::top_k) * Shape::depth;
         return [this, job, expert, input](int matrix) {
             const auto gate = experts.gate, up = experts.up;
-            return (matrix + 1 < Shape::matrices ? gate : up)
-                .template times<Shape>(input, expert, job.row);
+            const auto gate_format = experts.gate_format, up_format = experts.up_format;
+            const bool is_gate = matrix + 1 < Shape::matrices;
+            return factors_of<Shape>(
+                is_gate ? gate : up, input, expert, job.row, is_gate ? gate_format : up_format,
+                is_gate ? 0 : Experts::first_up_row
+            );
         };
     }
 
+    __device__ void prefetch(int round) const { product.prefetch(factors(round)); }
     __device__ void start(int round) { product.start(factors(round)); }
     __device__ void multiply(int round) { product.multiply(factors(round)); }
 
@@ -114,7 +110,7 @@ template <class Experts, class Chosen, class Batch> struct UpStage {
         float value = Experts::activation(gate, up, experts.scalars);
         if (Experts::weighing == Weighing::activation) value *= chosen.weight(slot);
         const int64 start = (batch.first * Experts::top_k + slot) * (Shape::rows / PAIR);
-        experts.mid[start + row / PAIR] = narrow<typename Shape::Weight>(value);
+        experts.mid[start + row / PAIR] = narrow<typename Shape::Input>(value);
     }
 };
 
@@ -127,11 +123,9 @@ template <class Experts, class Chosen> struct SlotSums {
 
     template <class Job> __device__ auto factors(int64 first_token, Job job) const {
         return [this, first_token, job](int turn) {
-            const int slot = chosen.slot(turn);
+            const int slot = chosen.slot(turn), expert = job.exists ? chosen.expert(slot) : -1;
             const auto input = experts.mid + (first_token * Experts::top_k + slot) * Shape::depth;
-            return experts.down.template times<Shape>(
-                input, job.exists ? chosen.expert(slot) : -1, job.row
-            );
+            return factors_of<Shape>(experts.down, input, expert, job.row, experts.down_format);
         };
     }
 
@@ -181,6 +175,10 @@ struct DownStage {
         };
     }
 
+    __device__ void prefetch(int round) const {
+        routed.product.prefetch(routed.factors(batch.first, Job(round)));
+    }
+
     __device__ void start(int round) {
         routed.product.start(routed.factors(batch.first, Job(round)));
     }
@@ -200,7 +198,7 @@ struct DownStage {
         if constexpr (present<GateShape>) {
             const auto factors = [&](int token) {
                 const auto input = epilogue.x + (batch.first + token) * GateShape::depth;
-                return epilogue.gate.template times<GateShape>(input, batch.expert(token), 0);
+                return factors_of<GateShape>(epilogue.gate, input, batch.expert(token), 0);
             };
             Product<GateShape> gate;
             gate.start(factors);

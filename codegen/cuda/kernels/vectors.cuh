@@ -1,8 +1,29 @@
-// Neighbouring numbers, loaded at once and kept packed in registers.
+// Reading memory: stacks by their strides, and neighbouring numbers at once.
 #pragma once
 
 #include "basics.cuh"
 
+// Weights or scales [experts, rows, depth], or a bias [experts, rows], which may be null.
+template <class Number> struct Stack {
+    const Number* data;
+    int64 expert_stride, row_stride, depth_stride;
+
+    __device__ const Number* at(int expert, int row, int depth = 0) const {
+        return data + expert * expert_stride + row * row_stride + depth * depth_stride;
+    }
+
+    __device__ float bias(int expert, int row) const {
+        return data ? widen(*at(expert, row)) : 0.0f;
+    }
+};
+
+// A number that no kernel of the call writes.
+template <class Number> __device__ inline Number read_only(const Number* data) {
+    if constexpr (requires { data->bits; }) return {__ldg(&data->bits)};
+    else return __ldg(data);
+}
+
+// They stay packed in registers.
 template <class Number, int COUNT> struct alignas(COUNT * sizeof(Number) < 16 ? 8 : 16) Vector {
     static constexpr int PER_WORD = 4 / sizeof(Number);
     uint32 words[COUNT / PER_WORD];
