@@ -5,7 +5,7 @@ from moefuse.graphs import fuse
 from moefuse.inspection import dump, explain
 from moefuse.ir.plan import Plan
 from moefuse.pool import AdapterPool
-from moefuse.preparation import compile, prepare
+from moefuse.preparation import compile, from_pretrained, prepare
 from moefuse.report import Report
 from moefuse.runtime.operator import reload_tactics
 from moefuse.speculation import speculate
@@ -18,6 +18,7 @@ __all__ = [
     "compile",
     "dump",
     "explain",
+    "from_pretrained",
     "fuse",
     "ops",
     "prepare",

@@ -1,5 +1,6 @@
-"""`prepare` and `compile`: change a model so that its experts are fused, compiled or not."""
+"""`prepare`, `compile` and `from_pretrained`: get a model whose experts are fused."""
 
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -62,3 +63,14 @@ def compile(model: Module, **keywords: Any) -> Any:
     compiled = torch.compile(model, backend="moefuse", **keywords)  # checks them, and is lazy
     _prepare(model, keywords)
     return compiled
+
+
+def from_pretrained(name: str | os.PathLike[str], auto_class: Any = None, **keywords: Any) -> Any:
+    """Load and prepare a transformers model. If it is quantised, its experts stay packed.
+
+    `name` is a model id or a folder. `auto_class` is `AutoModelForCausalLM` by default, and gets
+    the keywords, such as `device_map` and `dtype`.
+    """
+    from moefuse.integrations.checkpoints.loading import load
+
+    return prepare(load(os.path.expanduser(name), auto_class, keywords))

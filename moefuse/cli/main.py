@@ -78,7 +78,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
     from moefuse.cli.layers import Layers
     from moefuse.cli.models import model_without_weights, text_inputs
 
-    model = model_without_weights(arguments.model, getattr(torch, arguments.dtype))
+    model = model_without_weights(arguments.model, getattr(torch, arguments.dtype), packed=True)
     layers = Layers(moefuse.prepare(model), text_inputs(model, arguments.tokens))
     options = {"arch": arguments.arch}
     if arguments.command == "explain":

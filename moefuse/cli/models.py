@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import transformers
 from torch.nn import Module
 
 from moefuse.cli.shapes import Shape
+from moefuse.integrations.checkpoints.methods import take_method
+from moefuse.integrations.checkpoints.outlines import outline_experts
 
 
 def _model_class(config: Any) -> Any:
@@ -33,14 +36,21 @@ def build_model(config: Any, dtype: torch.dtype, device: str = "meta") -> Any:
         return _model_class(config)._from_config(config, dtype=dtype).eval()
 
 
-def model_without_weights(name: str, dtype: torch.dtype) -> Any:
+def model_without_weights(name: str, dtype: torch.dtype, packed: bool = False) -> Any:
+    """`packed` quantises its experts as the config says."""
     path = Path(name).expanduser()
     if path.is_dir() and not (path / "config.json").is_file():
         raise ValueError(f"model must be a folder with a config.json, got {name!r}, which has none")
     source = path if path.exists() else name
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     text = config if config.is_encoder_decoder else config.get_text_config()
-    return build_model(text, dtype)
+    model = build_model(text, dtype)
+    try:
+        if packed and (method := take_method(config)):
+            outline_experts(model, method)
+    except ValueError as refusal:
+        warnings.warn(f"the experts are planned as dense, because {refusal}", stacklevel=2)
+    return model
 
 
 def text_inputs(model: Module, tokens: int) -> dict[str, torch.Tensor]:

@@ -21,7 +21,7 @@ TRACED_TOKENS = 8  # a plan covers every token count, whichever was traced
 def _layers(arguments: argparse.Namespace, options: Mapping[str, Any]) -> Iterator[Finding]:
     dtype = getattr(torch, arguments.dtype)
     if arguments.model:
-        model = moefuse.prepare(model_without_weights(arguments.model, dtype))
+        model = moefuse.prepare(model_without_weights(arguments.model, dtype, packed=True))
         yield from Layers(model, text_inputs(model, TRACED_TOKENS)).explain(options).fused
     for name in arguments.shapes or ():
         block = first_moe_block(moefuse.prepare(model_of_shape(SHAPES[name]).to(dtype)))

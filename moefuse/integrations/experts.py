@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.nn import Module, Parameter, functional
 from transformers.activations import SiLUActivation
+from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import (
     ALL_EXPERTS_FUNCTIONS,
     ExpertsInterface,
@@ -18,6 +19,7 @@ from transformers.integrations.moe import (
 
 from moefuse.integrations.adapters import IMPLEMENTATION as NAME
 from moefuse.integrations.adapters import Adapters, adapters_for, unfused_error
+from moefuse.integrations.fp8_experts import fp8_stack, is_fp8_experts
 from moefuse.ir.device import check_device_type
 from moefuse.ir.spec import COMPUTE_DTYPES, Operands
 from moefuse.ops.experts import run_experts
@@ -63,7 +65,7 @@ def origin_of(module: Module) -> Origin:
 
 
 def dispatching_class(module: Module) -> type | None:
-    """The class whose forward asks the experts interface. FP8 experts ask one of their own."""
+    """The class whose forward asks an experts interface that has our implementation."""
     for each in type(module).__mro__:
         forward = vars(each).get("forward")
         if inspect.isfunction(forward) and hasattr(forward, "__wrapped__"):
@@ -80,6 +82,14 @@ def stack_names(module: Any) -> tuple[str, str]:
 def _stacks(module: Any) -> tuple[Any, Any]:
     """Both are tensors, or both are `QuantizedStack`s."""
     return module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
+
+
+def _quantized(module: Any) -> list[Quantized] | None:
+    if isinstance(module.down_proj, QuantizedStack):
+        return [stack.quantized for stack in _stacks(module)]
+    if is_fp8_experts(module):
+        return [fp8_stack(module, name) for name in stack_names(module)]
+    return None
 
 
 def _biases(module: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -102,7 +112,7 @@ def _is_stock_swiglu(module: Any) -> bool:
     return forward in _SILU_FORWARDS and runs_only_forward(function)
 
 
-def _activation(module: Any, down: Tensor) -> tuple[Recording, str]:
+def _activation(module: Any, down: Tensor | Quantized) -> tuple[Recording, str]:
     """Recorded on every call, since it may read any attribute. Its tape is the key to the plan."""
     if getattr(module, "has_post_expert_norm", False):
         raise CannotFuse("it normalises each expert's output")
@@ -132,16 +142,17 @@ def _as_call(
     module: Any, origin: Origin, x: Tensor, ids: Tensor, weights: Tensor
 ) -> tuple[Operands[Any], Settings]:
     (up, down), (up_bias, down_bias) = _stacks(module), _biases(module)
-    is_quantized = isinstance(down, QuantizedStack)
-    if not is_quantized:
+    quantized = _quantized(module)
+    if quantized is None:
         _check_dense(up, x)
         _check_dense(down, x)
     check_device_type(x.device, CannotFuse)
     device = x.device.type
     autocast = device != "meta" and torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
-    if not is_quantized and (up.dtype != dtype or down.dtype != dtype):
+    if quantized is None and (up.dtype != dtype or down.dtype != dtype):
         raise CannotFuse(f"it is asked to compute in {dtype}: convert its weights to that dtype")
+    down = quantized[1] if quantized and is_fp8_experts(module) else down  # FP4 lies in pairs
     recording, layout = _activation(module, down)
     rows = x if x.dtype == dtype else x.to(dtype)
     # Expert parallelism marks the slots of other ranks with an id past the last.
@@ -149,8 +160,8 @@ def _as_call(
     clamps = origin.implementation == "batched_mm" and not hasattr(module, "_is_expert_parallel")
     id_rule = "clamp" if clamps else "drop"
     transposed = module.is_transposed
-    if is_quantized:
-        up, down, transposed = up.quantized, down.quantized, False
+    if quantized is not None:
+        (up, down), transposed = quantized, False
     return (
         Operands(rows, ids, up, down, weights, None, up_bias, None, down_bias),
         Settings(recording, layout, transposed, x.dtype, origin.options, id_rule),
@@ -185,7 +196,7 @@ def fused_experts(
         if adapters is not None:
             raise unfused_error(module, refusal.args[0])  # noqa: B904
         name = type(module).__name__
-        if isinstance(module.down_proj, QuantizedStack):
+        if isinstance(module.down_proj, QuantizedStack) or is_fp8_experts(module):
             raise CannotFuse(f"the quantised {name} cannot run: {refusal.args[0]}")  # noqa: B904
         warn_unfused(name, refusal.args[0])
     return origin(module, hidden_states, top_k_index, top_k_weights)
@@ -202,9 +213,29 @@ def _check_eager_forward(module: Module, origin: Origin, *inputs: Tensor) -> Non
         )
 
 
+def _plan_quantized(
+    gate_up: Quantized, down: Quantized, activation: tuple[Recording, str], dtype: torch.dtype
+) -> None:
+    x = torch.empty(1, gate_up.shape[2], dtype=dtype, device=down.codes.device)
+    ids = x.new_zeros(1, 1, dtype=torch.long)
+    plan_call(Operands[Any](x, ids, gate_up, down), Settings(*activation, False, None, {}))
+
+
+def _check_fp8(module: Any, origin: Origin) -> None:
+    if origin.implementation == "deepgemm_megamoe":
+        raise CannotFuse("deepgemm_megamoe rearranges its weights: choose another implementation")
+    gate_up, down = (fp8_stack(module, name) for name in stack_names(module))
+    try:
+        _plan_quantized(gate_up, down, _activation(module, down), torch.bfloat16)
+    except ValueError as failure:
+        raise CannotFuse(str(failure)) from failure
+
+
 @torch.no_grad()
 def check_fusable(module: Any, origin: Origin) -> None:
     """Raises `CannotFuse` for what no later move or cast of the module would cure."""
+    if is_fp8_experts(module):
+        return _check_fp8(module, origin)
     up, down = _stacks(module)
     experts, hidden = up.shape[0], up.shape[1 if module.is_transposed else 2]
     x = torch.empty(1, hidden, device="meta")
@@ -226,16 +257,13 @@ def check_quantized(module: Any, gate_up: Quantized, down: Quantized) -> None:
     """Raises unless these can take the place of the module's weights, which may be on meta."""
     if dispatching_class(module) is None:
         raise CannotFuse(f"{type(module).__name__} does not ask transformers' experts interface")
-    dense, device = _stacks(module), down.codes.device
+    dense = _stacks(module)
     for name, old, new in zip(stack_names(module), dense, (gate_up, down), strict=True):
         experts, *sizes = old.shape
         wanted = [experts, *(sizes[::-1] if module.is_transposed else sizes)]
         if list(new.shape) != wanted:
             raise ValueError(f"{name} must stand for weights {wanted}, got {list(new.shape)}")
-    x = torch.empty(1, gate_up.shape[2], dtype=dense[1].dtype, device=device)
-    ids = torch.zeros(1, 1, dtype=torch.long, device=device)
-    settings = Settings(*_activation(module, dense[1]), False, None, {})
-    plan_call(Operands[Any](x, ids, gate_up, down), settings)
+    _plan_quantized(gate_up, down, _activation(module, dense[1]), dense[1].dtype)
 
 
 def install_quantized(module: Any, gate_up: Quantized, down: Quantized) -> None:
@@ -256,3 +284,4 @@ def install_quantized(module: Any, gate_up: Quantized, down: Quantized) -> None:
 
 
 ExpertsInterface.register(NAME, fused_experts)
+FP8ExpertsInterface.register(NAME, fused_experts)

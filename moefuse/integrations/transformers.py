@@ -64,11 +64,16 @@ def fuse_experts(model: Module, options: dict[str, Any] | None) -> dict[Module, 
         if hasattr(module, "has_gate")
         and hasattr(vars(module).get("config"), "_experts_implementation")
     ]
+    kept = {
+        module: "its MXFP4 weights are laid out for other kernels: use moefuse.from_pretrained"
+        for module in model.modules()
+        if hasattr(module, "down_proj_precision_config")
+    }
     if not candidates:  # as in transformers 4, which has no experts interface
-        return {}
+        return kept
     from moefuse.integrations import experts
 
-    chosen, kept = [], {}
+    chosen = []
     for module in candidates:
         origin, current = experts.origin_of(module), module.config._experts_implementation
         origin = dataclasses.replace(
@@ -80,7 +85,7 @@ def fuse_experts(model: Module, options: dict[str, Any] | None) -> dict[Module, 
         try:
             if current != experts.NAME:
                 if origin.owner is None:
-                    raise CannotFuse("it has implementations of its own, as quantised experts do")
+                    raise CannotFuse("it has implementations of its own")
                 experts.check_fusable(module, origin)
                 chosen.append(module)
             module.moefuse_origin = origin

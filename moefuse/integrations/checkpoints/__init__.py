@@ -1,0 +1,1 @@
+"""Load quantised checkpoints that other tools wrote, and keep their experts packed."""
