@@ -298,6 +298,12 @@ def test_faults_are_named(edit, message, sound, tmp_path):
         load(checkpoint, tmp_path)
 
 
+def test_transposed_stacks_are_refused(tmp_path):
+    checkpoint = Checkpoint.random(*published.fp8(), r"experts\.\w+_proj$", family="gpt_oss")
+    with pytest.raises(ValueError, match=r"must be \[E, rows, depth\], got a transposed stack"):
+        load(checkpoint, tmp_path)
+
+
 def test_bad_files_and_keywords_are_named(sound, tmp_path):
     with pytest.raises(ValueError, match="offload_buffers is not supported"):
         load(sound, tmp_path, offload_buffers=True)
@@ -346,6 +352,7 @@ def test_fp8_experts_in_place_compile_and_follow_their_parameters(loaded_by_tran
     first = block(x)
     block.experts.down_proj_scale_inv *= 2
     assert error(compiled(x), 2 * first) < NOISE and len(ran) == 2
+    assert "moefuse" in torch.export.export(block, (x,)).graph_module.code
 
 
 def fp8_experts_of(stack_model, **keywords):

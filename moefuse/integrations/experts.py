@@ -224,6 +224,8 @@ def _plan_quantized(
 def _check_fp8(module: Any, origin: Origin) -> None:
     if origin.implementation == "deepgemm_megamoe":
         raise CannotFuse("deepgemm_megamoe rearranges its weights: choose another implementation")
+    if (kind := type(module.down_proj)) not in (Tensor, Parameter):
+        raise CannotFuse(f"its weights are of type {kind.__name__}, and not plain tensors")
     gate_up, down = (fp8_stack(module, name) for name in stack_names(module))
     try:
         _plan_quantized(gate_up, down, _activation(module, down), torch.bfloat16)

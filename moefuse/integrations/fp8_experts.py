@@ -3,8 +3,6 @@
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import Parameter
 
 from moefuse.integrations.checkpoints.floats import FP8_CODES, fp8_scheme
 from moefuse.ir.formats import WHOLE
@@ -21,8 +19,8 @@ def is_fp8_experts(module: Any) -> bool:
 def fp8_stack(module: Any, name: str) -> Quantized:
     """Views, made on each call, so that the module keeps its `state_dict`."""
     codes, scale = getattr(module, name), getattr(module, f"{name}_scale_inv")
-    if type(codes) not in (Tensor, Parameter) or codes.dtype not in FP8_CODES.values():
-        raise CannotFuse(f"its weights are a {type(codes).__name__} of {codes.dtype}, and not FP8")
+    if codes.dtype not in FP8_CODES.values():
+        raise CannotFuse(f"its weights must be FP8 or packed FP4, got {codes.dtype}")
     is_static = module.activation_scheme == "static"
     scheme = fp8_scheme(module.block_size, is_static, codes.dtype == torch.int8)
     rows, halves = codes.shape[1], False

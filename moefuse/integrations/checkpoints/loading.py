@@ -72,7 +72,7 @@ def _make_room(model: Any, pair: list[StoredStack], method: Method) -> None:
     install_quantized(module, *(stack.outline(method) for stack in pair))
     for part in module.modules():  # transformers would draw random values for what it finds missing
         part._is_hf_initialized = True
-    names = {rf"^{re.escape(stack.name)}(\.|$)" for stack in pair}
+    names = {rf"(^|\.){re.escape(stack.name)}(\.|$)" for stack in pair}
     for ignored in ("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"):
         setattr(model, ignored, {*(getattr(model, ignored) or ()), *names})
 
