@@ -50,8 +50,8 @@ def operator_name(node: Node) -> str:
     return node.target._schema.name if is_operator else ""  # type: ignore[union-attr]
 
 
-def literal_in(node: Node) -> float | None:
-    """The number, if the node is a tensor of one element that the traced code spelled out."""
+def literal_tensor_in(node: Node) -> Tensor | None:
+    """On the CPU, if the node is a tensor that the traced code spelled out."""
     if operator_name(node) not in ("aten::lift_fresh_copy", "aten::clone"):  # export's spelling
         return None
     stored = node.all_input_nodes[0]
@@ -60,7 +60,14 @@ def literal_in(node: Node) -> float | None:
         return None
     tensor = attrgetter(str(stored.target))(node.graph.owning_module)
     with outside_any_trace():
-        return tensor.item() if tensor.numel() == 1 and not tensor.is_meta else None
+        return None if tensor.is_meta else tensor.cpu()
+
+
+def literal_in(node: Node) -> float | None:
+    """The number, if such a tensor has one element."""
+    tensor = literal_tensor_in(node)
+    with outside_any_trace():
+        return tensor.item() if tensor is not None and tensor.numel() == 1 else None
 
 
 def keeps_eager_randomness() -> bool:

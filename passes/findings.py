@@ -22,7 +22,7 @@ class Finding:
     plan: AnyPlan | None = None
     reason: str | None = None
     router: Router | None = None
-    notes: tuple[str, ...] = ()  # why a router or a shared expert was not fused with the layer
+    notes: tuple[str, ...] = ()  # why a router, a shared expert or a format is not fused with it
     node: Node | None = field(default=None, repr=False, compare=False)
     router_node: Node | None = field(default=None, repr=False, compare=False)  # if it is apart
     norms: tuple[Node, ...] = field(default=(), repr=False, compare=False)  # DoRA's operators

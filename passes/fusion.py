@@ -40,7 +40,7 @@ def _match(gemms: list[Node]) -> Match:
 
 def _grow(finding: Finding, options: Options) -> Finding:
     """Take in the router ahead of a fused layer, and the epilogue after it."""
-    layer, plan, notes = finding.node, finding.plan, list[str]()
+    layer, plan, notes = finding.node, finding.plan, list(finding.notes)
     assert layer and isinstance(plan, Plan)
     options = options.for_direct_call(plan.options)
     device = describe(value_of(layer).device, options.arch)
@@ -108,7 +108,8 @@ def fuse_layers(graph: Graph, options: Options) -> list[Finding]:
             match = _match(gemms)
             check_device_type(device, Refusal)
             plan = make_plan(match.spec, describe(device, options.arch), options, match.transposed)
-            findings.append(Finding(*origin, plan=plan, node=replace(match, plan)))
+            node = replace(match, plan)
+            findings.append(Finding(*origin, plan=plan, notes=tuple(match.notes), node=node))
         except Refusal as refusal:
             findings.append(Finding(*origin, reason=str(refusal)))
     grown = [_grow(finding, options) if finding.plan else finding for finding in findings]

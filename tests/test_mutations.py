@@ -17,7 +17,7 @@ from moefuse import torch_internals
 from moefuse.ir.options import Options
 from moefuse.passes.fusion import fuse_layers
 from moefuse.runtime import operator
-from tests import families, spellings
+from tests import dequantizers, families, spellings, test_dequantizing
 
 aten = torch.ops.aten
 MUTANTS = int(os.environ.get("MOEFUSE_MUTANTS", 48))
@@ -226,6 +226,18 @@ def with_given_ids(form, dtype):
     return build
 
 
+def dequantizing(name):
+    def build():
+        tensors, weights, _ = dequantizers.SPELLINGS[name]
+        given = test_dequantizing.inputs(tensors, torch.float32, hidden=64, width=32)
+        layer = test_dequantizing.layer_of(
+            test_dequantizing.gathered, weights, test_dequantizing.Chosen
+        )
+        return layer, pytree.tree_map(torch.Tensor.cpu, given)
+
+    return build
+
+
 PROGRAMS = {
     "qwen2_moe": block("qwen2_moe", "batched_mm"),
     "deepseek_v3": block("deepseek_v3", "grouped_mm"),
@@ -238,6 +250,7 @@ PROGRAMS = {
     "dense": handwritten(spellings.dense),
     "input-scaled": handwritten(spellings.input_scaled),
     "switched": handwritten(spellings.switched, torch.bfloat16),
+    "dequantised": dequantizing("int4 in words, with zeros less one"),
 }
 
 

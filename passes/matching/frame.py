@@ -123,7 +123,7 @@ def row_in(element: Element, row: Position, column: Term) -> Row | None:
 def frame_of(region: Region, ending: Ending) -> Frame:
     """The guards here say that two counts are equal, which leaves the token count itself free."""
     down, ids, result = region.down, region.ids, ending.result
-    (experts, first, second), out_features = sizes_of(down.stack), down.outputs
+    (experts, first, second), out_features = down.sizes, down.outputs
     if 0 in (elements_of(ids), first, second):
         raise Refusal("the layer has no tokens, or no weights: there is nothing to fuse")
     width, addends = ratio(first * second, out_features), _addends(region, ending)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from moefuse.passes.matching.positions import ratio, sizes_of
+from moefuse.passes.matching.packing import is_given, path_to_codes
+from moefuse.passes.matching.positions import Sizes, elements_of, product, ratio, sizes_of
 from moefuse.passes.matching.views import viewed
 from moefuse.passes.nodes import CAST, argument_of, input_of, swaps_last_two, value_of
 from moefuse.passes.terms import Size
@@ -32,6 +33,16 @@ class ExpertGemm(NamedTuple):
     stack: Node  # [experts, outputs, inputs], or [experts, inputs, outputs]
     dispatch: Dispatch
     selector: Node | None = None  # each slot's expert, or the row at which each group ends
+    table: Node | None = None  # the experts' codes, where `stack` is made of those that slots chose
+
+    @property
+    def sizes(self) -> Sizes:
+        """The number of experts, and the sizes of a matrix."""
+        return sizes_of(self.table or self.stack)[0], *sizes_of(self.stack)[-2:]
+
+    @property
+    def casts_its_stack(self) -> bool:
+        return value_of(self.stack).dtype != value_of(self.node).dtype
 
     @property
     def rows(self) -> Node:
@@ -54,7 +65,7 @@ class ExpertGemm(NamedTuple):
     @property
     def experts_summed(self) -> Size | None:
         """An einsum can make a down projection sum over experts as well as over columns."""
-        _, first, second = sizes_of(self.stack)
+        _, first, second = self.sizes
         return ratio(self.depth * self.outputs, first * second)
 
 
@@ -62,9 +73,9 @@ def is_product(node: Node) -> bool:
     return operator_name(node) in (*PLAIN_PRODUCTS, *_BIASED_PRODUCTS, *GROUPED_GEMMS)
 
 
-def factors_of(product: Node) -> tuple[Node, Node]:
-    first = int(operator_name(product) in _BIASED_PRODUCTS)
-    return input_of(product, first), input_of(product, first + 1)
+def factors_of(node: Node) -> tuple[Node, Node]:
+    first = int(operator_name(node) in _BIASED_PRODUCTS)
+    return input_of(node, first), input_of(node, first + 1)
 
 
 def leading_indices(node: Node) -> list[Node]:
@@ -93,36 +104,70 @@ def sparse_gemm(node: Node) -> ExpertGemm | None:
             stack = input_of(matrices) if swaps_last_two(matrices) else matrices
             return ExpertGemm(node, 1, stack, Dispatch.GROUPED, ends)
     elif _is_unscaled_product(node):
-        for side, factor in enumerate(factors_of(node)):
-            *_, chosen = _origins(factor)
-            if operator_name(chosen) == "aten::index" and len(ids := leading_indices(chosen)) == 1:
-                if value_of(stack := input_of(chosen)).dim() == 3:
-                    return ExpertGemm(node, side, stack, Dispatch.GATHERED, ids[0])
+        found = (gemm for find in (_of_chosen_weights, _of_chosen_codes) for gemm in find(node))
+        return min(found, key=lambda gemm: gemm.casts_its_stack, default=None)
     return None
 
 
+def _ids_of(lookup: Node) -> Node | None:
+    if operator_name(lookup) == "aten::index" and len(ids := leading_indices(lookup)) == 1:
+        return ids[0]
+    return None
+
+
+def _of_chosen_weights(node: Node) -> Iterator[ExpertGemm]:
+    for side, factor in enumerate(factors_of(node)):
+        *_, chosen = _origins(factor)
+        if (ids := _ids_of(chosen)) and value_of(stack := input_of(chosen)).dim() == 3:
+            yield ExpertGemm(node, side, stack, Dispatch.GATHERED, ids)
+
+
+def _of_chosen_codes(node: Node) -> Iterator[ExpertGemm]:
+    """As in `codes[ids] * scales[ids]`. The stack then holds a matrix for each slot."""
+    for side, factor in enumerate(factors_of(node)):
+        for chosen in path_to_codes(factor):
+            if (ids := _ids_of(chosen)) and value_of(table := input_of(chosen)).dim() > 2:
+                slots = elements_of(ids)
+                stacks = [n for n in _stacks_in(factor) if product(*sizes_of(n)[:-2]) == slots]
+                if stack := _first_ungrouped(stacks, node):
+                    yield ExpertGemm(node, side, stack, Dispatch.GATHERED, ids, table)
+
+
+def _stacks_in(factor: Node) -> list[Node]:
+    """The origins that could be matrices of the factor's own dtype, the earliest first."""
+    dtype, origins = value_of(factor).dtype, reversed([*_origins(factor)])
+    return [n for n in origins if value_of(n).dim() > 2 and value_of(n).dtype == dtype]
+
+
+def _first_ungrouped(stacks: list[Node], gemm: Node) -> Node | None:
+    """Weights are often dequantised in the shape of their groups."""
+    depth = sizes_of(factors_of(gemm)[0])[-1]
+    return min(stacks, key=lambda stack: depth not in sizes_of(stack)[-2:], default=None)
+
+
 def dense_gemm(node: Node, down: ExpertGemm | None = None) -> ExpertGemm | None:
-    """A product with a whole stack that the graph is given. Most such are no experts at all.
+    """A product with a whole stack that is given, or dequantised. Most such are no experts at all.
 
     Tokens can have three dimensions too, so an up projection's stack must fit that of `down`.
     """
     if _is_unscaled_product(node):
         for side in (1, 0):
-            if (stack := _given_stack(factors_of(node)[side])) and (not down or _fits(stack, down)):
+            if (stack := _given_stack(node, side)) and (not down or _fits(stack, down)):
                 return ExpertGemm(node, side, stack, Dispatch.DENSE)
     return None
 
 
-def _given_stack(factor: Node) -> Node | None:
-    origins = list(_origins(factor))
-    if origins[-1].op not in ("placeholder", "get_attr"):
+def _given_stack(node: Node, side: int) -> Node | None:
+    factor = factors_of(node)[side]
+    *_, origin = _origins(factor)
+    if not (stacks := [each for each in _stacks_in(factor) if value_of(each).dim() == 3]):
         return None
-    dtype = value_of(factor).dtype
-    stacks = [n for n in origins if value_of(n).dim() == 3 and value_of(n).dtype == dtype]
-    return stacks[-1] if stacks else None
+    if is_given(origin):
+        return stacks[0]
+    return _first_ungrouped(stacks, node) if path_to_codes(origin) else None
 
 
 def _fits(stack: Node, down: ExpertGemm) -> bool:
-    (experts, *matrix), (wanted, first, second) = sizes_of(stack), sizes_of(down.stack)
+    (experts, *matrix), (wanted, first, second) = sizes_of(stack), down.sizes
     width = ratio(first * second, down.outputs) or 0
     return experts == wanted and any(ratio(size, width) for size in matrix)

@@ -12,14 +12,18 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing, Weighing
 from moefuse.passes.arithmetic import ROUNDINGS, formula_of, inputs_of, unrounded
 from moefuse.passes.matching.dense import dense_summand
+from moefuse.passes.matching.formats import Packed
 from moefuse.passes.matching.frame import Frame, Per, Row, frame_of, row_in
 from moefuse.passes.matching.gemms import Dispatch
+from moefuse.passes.matching.packing import path_to_codes
 from moefuse.passes.matching.plumbing import distinct_choices, filling_of
 from moefuse.passes.matching.positions import elements_of, sizes_of
+from moefuse.passes.matching.quantized import packed_stacks
 from moefuse.passes.matching.reader import IdCase
 from moefuse.passes.matching.regions import Ending, Region
 from moefuse.passes.matching.summand import LayerReader
 from moefuse.passes.matching.sums import accumulation
+from moefuse.passes.matching.views import View
 from moefuse.passes.matching.weighing import Weights, beneath_wide_casts, factored, weights_in
 from moefuse.passes.matching.zeros import vanishes
 from moefuse.passes.nodes import CAST, Refusal, first_accepted, label, value_of
@@ -40,15 +44,6 @@ from moefuse.passes.terms import (
 from moefuse.torch_internals import operator_name
 
 
-class View(NamedTuple):
-    """An operand as part of a node: reshaped, then transposed, then cut in its second dimension."""
-
-    node: Node
-    shape: tuple[int, ...] | None = None
-    transposed: bool = False
-    part: range | None = None
-
-
 class Match(NamedTuple):
     spec: MoeSpec
     operands: Operands[View]  # all but the routing weights and the scalars
@@ -56,23 +51,28 @@ class Match(NamedTuple):
     scalars: list[Node]
     result: Node
     addend: Node | None  # the tensor onto which the source scatters, unless that is zeros
+    packed: dict[str, Packed]  # the stacks that are read as they are stored
+    notes: list[str]
 
     @property
     def transposed(self) -> bool:
         """Whether the up projection's inputs lie apart in memory."""
+        if packed := self.packed.get("up"):
+            return packed.transposed
         up = self.operands.up
         return not guard_or_false(value_of(up.node).stride(1 if up.transposed else 2) == 1)
 
 
 class Affine(NamedTuple):
-    """An expert projection, with its bias if it has one."""
+    """An expert projection, with its bias if it has one, and the scale of its codes' product."""
 
     product: Product
     bias_view: View | None = None
+    scale_view: View | None = None
 
-    @property
-    def stack_view(self) -> View:
-        return View(self.product.stack, None, self.product.transposed, self.product.columns)
+    def views(self, name: str) -> dict[str, View | None]:
+        stack = View(self.product.stack, None, self.product.transposed, self.product.columns)
+        return {name: stack, f"{name}_bias": self.bias_view, f"{name}_scale": self.scale_view}
 
 
 def _row_view(element: Element, row: Row) -> View:
@@ -126,14 +126,24 @@ class _Layer:
     def _affine(self, term: Term, column: Term) -> Affine | None:
         if isinstance(term, Product):
             return Affine(term)
-        if isinstance(term, Apply) and term.operator == "add":
+        if isinstance(term, Apply) and term.operator in ("add", "mul"):
             operands = [unrounded(operand, self.dtype) for operand in term.operands]
-            for product, bias in (operands, operands[::-1]):
-                if isinstance(product, Product) and isinstance(bias, Element):
-                    row = row_in(bias, self.frame.expert, column)
-                    if row and len(row.columns) == len(product.columns):
-                        if value_of(bias.node).numel() == self.frame.experts * row.width:
-                            return Affine(product, _row_view(bias, row))
+            for inner, other in (operands, operands[::-1]):
+                if isinstance(other, Element) and (found := self._affine(inner, column)):
+                    view = self._own_row(other, found.product, column)
+                    if view and term.operator == "add" and not found.bias_view:
+                        return found._replace(bias_view=view)
+                    if view and term.operator == "mul" and isinstance(inner, Product):
+                        if path_to_codes(inner.stack):
+                            return found._replace(scale_view=view)
+        return None
+
+    def _own_row(self, element: Element, product: Product, column: Term) -> View | None:
+        """The element as one of a matrix that has a number for each expert and each output."""
+        row = row_in(element, self.frame.expert, column)
+        if row and len(row.columns) == len(product.columns):
+            if value_of(element.node).numel() == self.frame.experts * row.width:
+                return _row_view(element, row)
         return None
 
     def _down(self, term: Term) -> Affine:
@@ -175,7 +185,7 @@ class _Layer:
         row = row_in(x, self.frame.token, INPUT) if isinstance(x, Element) else None
         if not isinstance(x, Element) or not row:
             raise _misfit(x, "the input of an expert", advice)
-        if any(len(row.columns) != sizes_of(up.stack)[1 if up.transposed else 2] for up in ups):
+        if any(len(row.columns) != sizes_of(up.stack)[-2 if up.transposed else -1] for up in ups):
             raise Refusal(f"the input of an expert is broadcast: {advice}", x.node)
         return _row_view(x, row)
 
@@ -199,10 +209,10 @@ class _Layer:
 def _pairing(projections: list[Affine]) -> tuple[Pairing, dict[str, View | None]]:
     """How gate and up lie, and the operands that hold them."""
     *gate, up = projections
-    views = {"up": up.stack_view, "up_bias": up.bias_view}
+    views = up.views("up")
     if not gate:
         return Pairing.NONE, views
-    gate_views = {"up": gate[0].stack_view, "up_bias": gate[0].bias_view}
+    gate_views = gate[0].views("up")
 
     def cut(part: range) -> dict[str, View | None]:
         return {name: view and view._replace(part=part) for name, view in views.items()}
@@ -211,7 +221,7 @@ def _pairing(projections: list[Affine]) -> tuple[Pairing, dict[str, View | None]
     if pairing := Pairing.of_rows(gate_rows, up_rows):
         if (gate_views, views) == (cut(gate_rows), cut(up_rows)):
             return pairing, cut(range(2 * len(up_rows)))
-    return Pairing.SEPARATE, views | {"gate": gate_views["up"], "gate_bias": gate_views["up_bias"]}
+    return Pairing.SEPARATE, views | gate[0].views("gate")
 
 
 def _id_rule(summand: Callable[[IdCase], Term], experts: int, beyond: list[IdCase]) -> IdRule:
@@ -294,9 +304,10 @@ def _match_ending(region: Region, ending: Ending) -> Match:
         _check_factors(weights, ids, top_k, experts)
 
     pairing, views = _pairing(list(layer.projections.values()))
-    views |= {"down": down.stack_view, "down_bias": down.bias_view}
+    views |= down.views("down")
     views |= {"x": x, "ids": View(ids, (-1, top_k))}
-    operands: Operands[View] = Operands(**views)  # type: ignore[arg-type]
+    operands: Operands[View] = Operands(*map(views.get, Operands._fields))  # type: ignore[arg-type]
+    packed, notes = packed_stacks(region, views, pairing)
     names = dict(zip(layer.projections, ("gate", "up")[-len(layer.projections) :], strict=True))
     write = accumulation(ending.result)
     addend = write.base if write and filling_of(write.base) is not ZERO else None
@@ -316,6 +327,7 @@ def _match_ending(region: Region, ending: Ending) -> Match:
         ids_below=below,
         ids_above=above,
         weighing=weighing,
+        **{f"{name}_format": packed[name].format for name in packed.keys() - {"gate"}},  # type: ignore[arg-type]
     )
     scalars = [beneath_wide_casts(scalar.node) for scalar in layer.scalars]
-    return Match(spec, operands, weights, scalars, result, addend)
+    return Match(spec, operands, weights, scalars, result, addend, packed, notes)

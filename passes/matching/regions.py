@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from moefuse.passes.arithmetic import is_elementwise
 from moefuse.passes.matching.gemms import (
@@ -14,6 +15,7 @@ from moefuse.passes.matching.gemms import (
     sparse_gemm,
 )
 from moefuse.passes.matching.masks import mask_of, masking_ids
+from moefuse.passes.matching.packing import stored_tensors
 from moefuse.passes.matching.plumbing import distinct_choices, selected_ids
 from moefuse.passes.matching.positions import elements_of, ratio, sizes_of
 from moefuse.passes.matching.sums import accumulation, addends_of, is_sum, reduced_dim, row_write
@@ -93,7 +95,7 @@ def _dense_layer(node: Node) -> list[Node] | None:
     if not (down := dense_gemm(node)) or not (total := _total(down)):
         return None
     summed = down.experts_summed if total is node else size_in(addends_of(total))
-    if summed is None or summed != sizes_of(down.stack)[0]:
+    if summed is None or summed != down.sizes[0]:
         return None
 
     def is_smaller(other: Node) -> bool:  # than the activation, as the router's tensors are
@@ -113,6 +115,16 @@ def _total(down: ExpertGemm) -> Node | None:
     return min(filter(is_sum, _downstream(down.node)), default=None)
 
 
+def _specialise(gemm: ExpertGemm) -> None:
+    """Kernels are specialised on the sizes of a stack and of its scales, so these become guards."""
+    stored = [
+        size for node in stored_tensors(gemm.stack, gemm.selector) for size in value_of(node).shape
+    ]
+    experts, matrix = value_of(gemm.table or gemm.stack).shape[0], value_of(gemm.stack).shape[-2:]
+    for size in (*stored, experts, *matrix):
+        guard_scalar(size)
+
+
 def region_of(gemms: list[Node]) -> Region:
     down = sparse_gemm(gemms[-1]) or dense_gemm(gemms[-1])
     assert down
@@ -121,9 +133,9 @@ def region_of(gemms: list[Node]) -> Region:
         raise Refusal(
             "this expert GEMM feeds no second one: a layer has an up and a down projection"
         )
-    # Kernels are specialised on the sizes of the stacks, so these become guards.
-    shapes = [[*map(int, value_of(gemm.stack).shape)] for gemm in (down, *ups)]
-    experts, total = shapes[0][0], _total(down)
+    for gemm in (down, *ups):
+        _specialise(gemm)
+    experts, total = down.sizes[0], _total(down)
     if down.dispatch is Dispatch.DENSE:
         assert total
         return Region(ups, down, masking_ids(gemms, total, experts), [Ending(total, True)])

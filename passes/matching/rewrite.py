@@ -4,7 +4,9 @@ from torch.fx import Node
 
 from moefuse.ir.plan import Plan
 from moefuse.passes.builder import Builder, aten, erase_unused, size_arguments
-from moefuse.passes.matching.matcher import Match, View
+from moefuse.passes.matching.matcher import Match
+from moefuse.passes.matching.quantized import build_packed
+from moefuse.passes.matching.views import View
 from moefuse.passes.matching.weighing import build_weights
 from moefuse.passes.nodes import inputs, is_tensor, reach, shape_of
 from moefuse.runtime.operator import MOE
@@ -35,14 +37,19 @@ def _erase_idle_bincounts(ids: Node) -> None:
 def replace(match: Match, plan: Plan) -> Node:
     """Gives the operator's node."""
     sizes, build = size_arguments(match.result), Builder(match.result)
-    operands = {name: _build_view(build, view) for name, view in match.operands.present().items()}
+    views = match.operands.present().items()
+    operands = {name: _build_view(build, view) for name, view in views if name not in match.packed}
+    for name, packed in match.packed.items():
+        operands |= build_packed(build, name, packed, match.spec)
     operands["x"] = build.cast(operands["x"], match.spec.dtype)
     if match.weights:
         experts = match.spec.experts
         operands["weights"] = build_weights(build, match.weights, operands["ids"], experts)
     if match.scalars:
         operands["scalars"] = build.gather_scalars(match.scalars)
-    fused = result = build.call(MOE, *map(operands.get, match.operands._fields), plan.to_json())
+    extras = [[operands[name] for name in plan.spec.extra_operands]] if match.packed else []
+    given = map(operands.get, match.operands._fields)
+    fused = result = build.call(MOE, *given, plan.to_json(), *extras)
     if shape_of(fused) != shape_of(match.result):
         result = build.call(aten.reshape.default, fused, sizes)
     if match.addend:

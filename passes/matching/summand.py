@@ -62,7 +62,7 @@ class LayerReader(Reader):
         super().__init__(region.ids, region.inside(ending.result), frame, case)
         self.down, self.ending = region.down, ending
         self.gemms = {gemm.node: gemm for gemm in (*region.ups, region.down)}
-        self.stacks = {gemm.stack for gemm in self.gemms.values()}
+        self.stacks = {gemm.stack: gemm for gemm in self.gemms.values()}
 
     def summand(self, which: Position) -> Term:
         """One of the values that the layer adds up for the slot's token."""
@@ -81,7 +81,17 @@ class LayerReader(Reader):
             raise mixing(result) from None
 
     def _read(self, node: Node, position: Position) -> Term:
-        return Element(node, position) if node in self.stacks else super()._read(node, position)
+        if not (gemm := self.stacks.get(node)):
+            return super()._read(node, position)
+        if not (gemm.table and gemm.selector):
+            return Element(node, position)
+        # That it is made of the chosen expert's tensors alone is proved when its format is read.
+        experts, matrix = gemm.sizes[0], product(*gemm.sizes[1:])
+        slot, within = divide(position, matrix)
+        expert = self.read(gemm.selector, slot)
+        if expert is EXPERT and self.case.low >= experts:
+            return UNDEFINED
+        return Element(node, join(whole(expert, experts), matrix, within))
 
     def _by_rule(self, node: Node, position: Position) -> Term | None:
         if gemm := self.gemms.get(node):
@@ -143,9 +153,9 @@ class LayerReader(Reader):
 
     def _product(self, gemm: ExpertGemm, position: Position, summed: Position) -> Term:
         node, factors = gemm.node, factors_of(gemm.node)
-        if value_of(gemm.stack).dtype != value_of(node).dtype:
+        if gemm.casts_its_stack:
             raise Refusal("the weights are cast on each call: store them in that dtype", node)
-        if sizes_of(gemm.stack)[0] != self.frame.experts:
+        if gemm.sizes[0] != self.frame.experts:
             raise Refusal("the projections differ in their numbers of experts", node)
         if gemm.dispatch is Dispatch.GROUPED:
             row, column = coordinates(position, sizes_of(node))
@@ -170,7 +180,7 @@ class LayerReader(Reader):
     def _projection(self, gemm: ExpertGemm, weight: Term, vector: Term) -> Product:
         """The sum of `weight * vector`, if the weight runs along one row of one expert's matrix."""
         if isinstance(weight, Element) and weight.node is gemm.stack:
-            sizes = sizes_of(gemm.stack)
+            sizes = gemm.sizes
             expert, *point = coordinates(weight.position, sizes)
             is_down = gemm is self.down
             length = self.frame.width if is_down else gemm.depth

@@ -1,7 +1,7 @@
 """Where the elements of a view lie in its source."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -28,6 +28,15 @@ _VIEWS = {
     *("aten::alias", "aten::clone", "aten::detach"),
     *("aten::permute", "aten::expand", "aten::repeat"),
 }
+
+
+class View(NamedTuple):
+    """An operand as part of a node: reshaped, then transposed, then cut in its second dimension."""
+
+    node: Node
+    shape: tuple[int, ...] | None = None
+    transposed: bool = False
+    part: range | None = None
 
 
 def viewed(node: Node) -> Node | None:
