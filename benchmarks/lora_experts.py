@@ -8,7 +8,6 @@ import copy
 import functools
 import multiprocessing
 import os
-import types
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from moefuse.cli.bench import TOLERANCE, WEIGHT_COPIES, token_error
 from moefuse.cli.results import Table
 from moefuse.cli.shapes import DEFAULT_TOKENS, SHAPES
 from moefuse.cli.timing import without_graph
-from moefuse.cli.workload import Workload, run_block
+from moefuse.cli.workload import Workload, compile_apart, run_block
 from moefuse.integrations.adapters import Adapters, attach
 from moefuse.ops import LowRank
 from moefuse.timing import capture, race
@@ -86,11 +85,7 @@ class Contender(NamedTuple):
     backend: str | None = "moefuse"
 
     def compile(self, name: str) -> Callable[[Any, Tensor], Tensor]:
-        # Dynamo keeps its graphs, and the sizes that it has seen, by code object.
-        function = types.FunctionType(
-            run_block.__code__.replace(co_name=name), run_block.__globals__
-        )
-        return torch.compile(function, backend=self.backend) if self.backend else function
+        return compile_apart(name, self.backend) if self.backend else run_block
 
 
 BASE, REFERENCE = "no LoRA", "PEFT eager"

@@ -17,6 +17,7 @@ LINE_BYTES = 128
 MOST_TOKENS = 4  # that go through the stages together
 MOST_SLOTS = 128  # of those tokens, unless one alone has more
 MOST_SUMS = 2048  # of one job; they lie in shared memory
+MOST_READ_AHEAD = 2**26  # bytes of a batch. L2 holds two rounds, which are a third each.
 
 
 def suits_layer(spec: MoeSpec, gpu: Device) -> bool:
@@ -66,7 +67,9 @@ def own_tactic(
     widest = min(threads // batch, MOST_SUMS // (batch * spec.top_k))
     down = _least_work(range(step, widest + 1, step), spec.out_features, 1, blocks)
     held = WARP_LOADS // warps // (2 if spec.is_quantized else 1)  # scales take registers too
-    tile = Tile(up, 32 * held, warps, stages=held, persistent=blocks, reads_ahead=spec.is_quantized)
+    streamed = batch * spec.top_k * spec.bytes_per_expert
+    reads_ahead = spec.is_quantized and streamed <= MOST_READ_AHEAD
+    tile = Tile(up, 32 * held, warps, stages=held, persistent=blocks, reads_ahead=reads_ahead)
     return Tactic(
         tile, replace(tile, columns=down), batch, gpu.has_dependent_launch, target=Target.CUDA
     )

@@ -7,7 +7,6 @@ import json
 import multiprocessing
 import os
 import sys
-import types
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -19,7 +18,7 @@ from torch import Tensor
 from moefuse.cli.plot import save_plot
 from moefuse.cli.results import DIRECT, Cell, Results, print_results
 from moefuse.cli.timing import Ceilings, without_graph
-from moefuse.cli.workload import Sample, Workload, run_block, run_experts
+from moefuse.cli.workload import Sample, Workload, compile_apart, run_experts
 from moefuse.ir.options import Options
 from moefuse.timing import Call, capture, race
 
@@ -43,16 +42,13 @@ class Contender(NamedTuple):
     def compile(self) -> Callable[[Sample], Tensor]:
         if self.backend is None:
             return run_experts
-        # Dynamo keeps its graphs, and the sizes that it has seen, by code object.
-        code = run_block.__code__.replace(co_name=self.name)
         options: dict[str, Any] = {
             "coordinate_descent_tuning": self.spelling == "batched_mm",
             "autotune_local_cache": False,  # choices made while workers share the GPU are noise
             **dict(self.options),
         }
         dynamic = False if self.per_size else None
-        function = types.FunctionType(code, run_block.__globals__)
-        compiled = torch.compile(function, backend=self.backend, dynamic=dynamic, options=options)
+        compiled = compile_apart(self.name, self.backend, dynamic=dynamic, options=options)
         return lambda sample: compiled(sample.block, sample.x)
 
 

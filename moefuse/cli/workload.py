@@ -1,6 +1,8 @@
 """An MoE block with random weights, its inputs, and what its result and least time should be."""
 
 import copy
+import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +23,14 @@ class Sample(NamedTuple):
 def run_block(block: Any, x: Tensor) -> Tensor:
     out = block(x)
     return out[0] if isinstance(out, tuple) else out
+
+
+def compile_apart(
+    name: str, backend: str = "moefuse", **settings: Any
+) -> Callable[[Any, Tensor], Tensor]:
+    """Dynamo keeps its graphs, and the sizes that it has seen, by code object."""
+    function = types.FunctionType(run_block.__code__.replace(co_name=name), run_block.__globals__)
+    return torch.compile(function, backend=backend, **settings)
 
 
 def run_experts(sample: Sample) -> Tensor:

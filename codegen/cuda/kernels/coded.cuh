@@ -7,6 +7,10 @@
 #include "rounding.cuh"
 #include "warp.cuh"
 
+__device__ inline void prefetch_bytes(const void* data, int count) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(count));
+}
+
 template <class Number>
 __device__ inline void multiply_pairs(float (&sums)[4], const uint32 (&weights)[4], const uint32* inputs) {
 #define MULTIPLY_PAIRS(TYPE)                                                                       \
@@ -30,13 +34,25 @@ template <class F> struct Groups<F, true> {
 #pragma unroll
         for (int i = 0; i < COUNT; ++i) each[i] = scales.of_block(row, depth + 16 * i, exists);
     }
-
-    static __device__ void prefetch(Scales<F> scales, int row, int depth) {
-        if (F::GROUPED || depth == 0) prefetch_line(scales.scale_at(row, depth));
-        if (F::ZEROS) prefetch_line(scales.zero_at(row, depth));
-        if (F::GLOBAL_SCALES && depth == 0) prefetch_line(scales.global_at(row));
-    }
 };
+
+// A warp starts to bring some rows into L2, with their scales.
+template <class F, class Byte>
+__device__ inline void prefetch_rows(const Byte* codes, int64 stride, Scales<F> scales, int first, int rows) {
+    constexpr int BYTES = F::DEPTH / F::PER_BYTE;
+    constexpr int SECTOR_DEPTH = (F::SWIZZLED ? 4 : 32 / sizeof(typename F::Scale)) * F::BLOCK_DEPTH;
+    if (stride == BYTES && threadIdx.x % 32 == 0 && rows > 0) prefetch_bytes(codes, rows * BYTES);
+#pragma unroll 1
+    for (int row = threadIdx.x % 32; row < rows; row += 32) {
+        if (stride != BYTES) prefetch_bytes(codes + row * stride, BYTES);
+        if (F::GLOBAL_SCALES) prefetch_line(scales.global_at(first + row));
+#pragma unroll 4
+        for (int depth = 0; depth < F::DEPTH; depth += SECTOR_DEPTH) {
+            prefetch_line(scales.scale_at(first + row, depth));
+            if (F::ZEROS) prefetch_line(scales.zero_at(first + row, depth));
+        }
+    }
+}
 
 // The sums of an even number of rows, in one task.
 template <class Shape> struct CodedSums {

@@ -175,15 +175,21 @@ public:
     }
 
     template <class Matrices> static __device__ void prefetch(Matrices matrices) {
+        if constexpr (CODED) {
 #pragma unroll 1
-        for (int turn = 0; turn < ROUNDS * STEPS; ++turn) {
-            const int task = own_warp() + turn / STEPS * Shape::warps;
-            each_vector(matrices, task, turn % STEPS, [](const Factors<Shape>& matrix, Piece piece) {
-                if (piece.count <= 0) return;
-                prefetch_line(piece.data);
-                if constexpr (CODED)
-                    Groups<F>::prefetch({matrix.format, matrix.expert}, piece.row, piece.depth);
-            });
+            for (int number = own_warp(); number < Shape::matrices; number += Shape::warps) {
+                const Factors<Shape> own = matrices(number);
+                const int rows = min(own.rows, Shape::height);
+                prefetch_rows<F>(own.weights, own.row_stride, {own.format, own.expert}, own.first_row, rows);
+            }
+        } else {
+#pragma unroll 1
+            for (int turn = 0; turn < ROUNDS * STEPS; ++turn) {
+                const int task = own_warp() + turn / STEPS * Shape::warps;
+                each_vector(matrices, task, turn % STEPS, [](const auto&, Piece piece) {
+                    if (piece.count > 0) prefetch_line(piece.data);
+                });
+            }
         }
     }
 
