@@ -26,7 +26,9 @@ template <class Number> __device__ inline float widen(Number value) {
         return wide;
     } else if constexpr (same_type<Number, float8>) {
         uint32 pair;
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(value.bits)));
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+            : "=r"(pair)
+            : "h"(static_cast<unsigned short>(value.bits)));
         return widen(float16{static_cast<unsigned short>(pair)});
     } else if constexpr (same_type<Number, exponent8>) {
         return __uint_as_float(uint32(value.bits) << 23);

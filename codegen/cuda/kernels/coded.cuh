@@ -12,7 +12,8 @@ __device__ inline void prefetch_bytes(const void* data, int count) {
 }
 
 template <class Number>
-__device__ inline void multiply_pairs(float (&sums)[4], const uint32 (&weights)[4], const uint32* inputs) {
+__device__ inline void
+multiply_pairs(float (&sums)[4], const uint32 (&weights)[4], const uint32* inputs) {
 #define MULTIPLY_PAIRS(TYPE)                                                                       \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                             \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
@@ -38,9 +39,11 @@ template <class F> struct Groups<F, true> {
 
 // A warp starts to bring some rows into L2, with their scales.
 template <class F, class Byte>
-__device__ inline void prefetch_rows(const Byte* codes, int64 stride, Scales<F> scales, int first, int rows) {
+__device__ inline void
+prefetch_rows(const Byte* codes, int64 stride, Scales<F> scales, int first, int rows) {
     constexpr int BYTES = F::DEPTH / F::PER_BYTE;
-    constexpr int SECTOR_DEPTH = (F::SWIZZLED ? 4 : 32 / sizeof(typename F::Scale)) * F::BLOCK_DEPTH;
+    constexpr int SECTOR_DEPTH =
+        (F::SWIZZLED ? 4 : 32 / sizeof(typename F::Scale)) * F::BLOCK_DEPTH;
     if (stride == BYTES && threadIdx.x % 32 == 0 && rows > 0) prefetch_bytes(codes, rows * BYTES);
 #pragma unroll 1
     for (int row = threadIdx.x % 32; row < rows; row += 32) {
@@ -61,7 +64,8 @@ template <class Shape> struct CodedSums {
     using Decoder = ::Decoder<F, Number>;
 
     // A pair is code i of a word, and the one half a word later.
-    static constexpr int ROWS = Shape::patch_rows, WORD_PAIRS = 2 * F::PER_BYTE, CODES = 8 * WORD_PAIRS;
+    static constexpr int ROWS = Shape::patch_rows, WORD_PAIRS = 2 * F::PER_BYTE;
+    static constexpr int CODES = 8 * WORD_PAIRS;
 
     F format;
     int expert;
@@ -84,7 +88,9 @@ template <class Shape> struct CodedSums {
 #pragma unroll 4
             for (int start = 0; start < F::DEPTH; start += 32 * 16) {
                 const int depth = start + threadIdx.x % 32 * 16;
-                largest = maximum(largest, run(depth, depth < F::DEPTH && expert >= 0).template largest<1>());
+                largest = maximum(
+                    largest, run(depth, depth < F::DEPTH && expert >= 0).template largest<1>()
+                );
             }
             largest = __uint_as_float(__reduce_max_sync(WHOLE_WARP, __float_as_uint(largest)));
         }
@@ -113,19 +119,23 @@ template <class Shape> struct CodedSums {
             if (exists) given = *reinterpret_cast<const decltype(given)*>(input + depth);
 #pragma unroll
             for (int pair = 0; pair < CODES / 2; ++pair) {
-                const uint32* words = given.words + pair / WORD_PAIRS * WORD_PAIRS + pair % WORD_PAIRS / 2;
-                pairs.words[pair] = __byte_perm(words[0], words[WORD_PAIRS / 2], pair % 2 ? 0x7632 : 0x5410);
+                const uint32* words =
+                    given.words + pair / WORD_PAIRS * WORD_PAIRS + pair % WORD_PAIRS / 2;
+                pairs.words[pair] =
+                    __byte_perm(words[0], words[WORD_PAIRS / 2], pair % 2 ? 0x7632 : 0x5410);
             }
         }
         return pairs;
     }
 
     template <class Codes>
-    __device__ void add(const Codes (&codes)[ROWS], const Groups<F> (&groups)[ROWS], int depth, bool exists) {
+    __device__ void
+    add(const Codes (&codes)[ROWS], const Groups<F> (&groups)[ROWS], int depth, bool exists) {
         const auto inputs = paired_inputs(depth, exists);
         const auto weights = [&](int row, int pair) {
             const auto [scale, zero] = groups[row].each[pair * 2 * Groups<F>::COUNT / CODES];
-            const uint32 bits = codes[row].words[pair / WORD_PAIRS] >> pair % WORD_PAIRS * 16 / WORD_PAIRS;
+            const uint32 bits =
+                codes[row].words[pair / WORD_PAIRS] >> pair % WORD_PAIRS * 16 / WORD_PAIRS;
             return Decoder::decode(bits, Decoder::Group::of(widen(scale), widen(zero)));
         };
 #pragma unroll
@@ -134,8 +144,10 @@ template <class Shape> struct CodedSums {
             for (int row = 0; row < ROWS; row += 2)
                 multiply_pairs<Number>(
                     tiles[row / 2],
-                    {weights(row, pair), weights(row + 1, pair), weights(row, pair + 1), weights(row + 1, pair + 1)},
-                    inputs.words + pair);
+                    {weights(row, pair), weights(row + 1, pair), weights(row, pair + 1),
+                     weights(row + 1, pair + 1)},
+                    inputs.words + pair
+                );
     }
 
     // The lane's share of each row's sum.

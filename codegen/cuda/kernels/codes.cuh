@@ -77,16 +77,19 @@ template <class F, class Number> struct Decoder {
         constexpr uint32 BASE = Pair::two_to(Pair::MANTISSA).bits;
         const Pair zero = Pair::of(group.parts[F::ZEROS]);
         if constexpr (F::CODE == Code::int4) {
-            return Pair{inset(bits, 0x000f000f, BASE)} - (F::ZEROS ? zero : Pair{BASE | 0x00080008});
+            return Pair{inset(bits, 0x000f000f, BASE)} -
+                   (F::ZEROS ? zero : Pair{BASE | 0x00080008});
         } else {  // the sign bit weighs -128
-            const Pair code = Pair{inset(bits, 0x007f007f, BASE)} - Pair{inset(bits, 0x00800080, BASE)};
+            const Pair code =
+                Pair{inset(bits, 0x007f007f, BASE)} - Pair{inset(bits, 0x00800080, BASE)};
             return F::ZEROS ? code - zero : code;
         }
     }
 
     static __device__ Pair floats(uint32 bits) {
         constexpr int WIDTH = IS_FP4 ? 4 : 8, SHIFT = Pair::MANTISSA - (IS_FP4 ? 1 : 3);
-        constexpr uint32 SIZES = Pair::of_bits((1 << WIDTH - 1) - 1 << SHIFT).bits, SIGNS = 0x80008000;
+        constexpr uint32 SIZES = Pair::of_bits((1 << WIDTH - 1) - 1 << SHIFT).bits;
+        constexpr uint32 SIGNS = 0x80008000;
         if constexpr (SHIFT + WIDTH <= 16 - WIDTH)  // one product makes both shifted copies
             return {(bits & 0x000f000f) * (1 << SHIFT | 1 << 16 - WIDTH) & (SIZES | SIGNS)};
         else

@@ -65,12 +65,14 @@ template <class Rules> struct Cut {
         search.for_each_batch([&](const auto& batch) {
             float mass = 0;
             auto add = [&](int, int token, float logit) {
-                bool is_kept = (logit > cut) | ((logit == cut) & (Row::token_by_rank(token) <= last_rank));
+                bool is_kept =
+                    (logit > cut) | ((logit == cut) & (Row::token_by_rank(token) <= last_rank));
                 mass += is_kept ? search.row.mass_of(logit) : 0;
             };
             search.for_each_logit(batch, add, [&](int strip) {
                 mass = sum_lanes(mass);
-                if (own_lane() == 0) scratch.kept[search.start_of(batch, strip) / Rules::GROUP] += mass;
+                if (own_lane() == 0)
+                    scratch.kept[search.start_of(batch, strip) / Rules::GROUP] += mass;
                 mass = 0;
             });
         });
@@ -115,7 +117,8 @@ template <class Rules> struct Cut {
         const bool has_p = !is_greedy && settings.top_p < 1, has_floor = settings.floor >= -LARGEST;
         if (!has_k && !has_p && !has_floor) {
             for (int each = 0; each < PER_THREAD; ++each)
-                if (member == 0 && owns(group_of(each))) survey.masses[group_of(each)] = masses[each];
+                if (member == 0 && owns(group_of(each)))
+                    survey.masses[group_of(each)] = masses[each];
             return summarise(total, minus_infinity(), 0);
         }
 
@@ -126,7 +129,8 @@ template <class Rules> struct Cut {
             true, search.portion(share, search.WHOLE_MASS), has_k || has_floor ? share : -1};
         uint64 last = has_k || !has_floor ? bound(has_k ? count : nucleus) : LAST_KEY;
         if (Rules::MIN_TOKENS > 1 && !has_k) last = max(last, bound(least));
-        if (has_floor) last = min(last, row.key_of(fminf(settings.floor + 0.0f, row.top), ALL_TIES));
+        if (has_floor)
+            last = min(last, row.key_of(fminf(settings.floor + 0.0f, row.top), ALL_TIES));
         if (!list_live_groups(last)) return;
 
         // One loop, so that the search is in the instruction cache when it runs again.

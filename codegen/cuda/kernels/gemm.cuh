@@ -98,7 +98,8 @@ template <class G> struct Multiplier {
             if constexpr (G::SCALES_SUMS) {
                 const Scales<F> scales = {operands.format(panel), job.expert};
                 factors[panel][h] = exists ? scales.of_sum(operands.stack_row(panel, row)) : 0;
-                if constexpr (G::DECODES) factors[panel][h] *= Decoder<F, typename G::Number>::SUM_FACTOR;
+                if constexpr (G::DECODES)
+                    factors[panel][h] *= Decoder<F, typename G::Number>::SUM_FACTOR;
             }
         }
     }
@@ -162,7 +163,8 @@ __device__ void grouped_gemm(const G& operands, const Loader<G>& loader, Sink si
     __syncthreads();
 
     // Three groups start with 168 registers for each thread, which is too few for tall tiles.
-    constexpr bool REBALANCES = G::GROUPS == 2 && G::ROWS > (G::DECODES || G::Format::GROUPED ? 64 : 96);
+    constexpr bool REBALANCES =
+        G::GROUPS == 2 && G::ROWS > (G::DECODES || G::Format::GROUPED ? 64 : 96);
     if (const int group = uniform(threadIdx.x / GROUP_THREADS); group == 0) {
         if constexpr (REBALANCES) give_registers<56>();
         loader.run(operands);

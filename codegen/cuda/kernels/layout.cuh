@@ -22,7 +22,8 @@ template <class G> struct Layout {
     static constexpr int GROUP_LINES = G::GATED ? 1 : 2;  // a group's outputs in one row
     static constexpr int JOB_COLUMNS = G::GROUPS * GROUP_LINES * LINE;
     static constexpr int LINE_DEPTH = LINE_BYTES / sizeof(typename G::Input);
-    static constexpr int STAGE_DEPTH = G::SLICES * LINE_DEPTH, STEPS = ceil_div(G::DEPTH, STAGE_DEPTH);
+    static constexpr int STAGE_DEPTH = G::SLICES * LINE_DEPTH;
+    static constexpr int STEPS = ceil_div(G::DEPTH, STAGE_DEPTH);
 
     // A stage has the panels, cut along their depth into boxes. Then it has the rows, cut into
     // slices that are one line deep.
@@ -31,12 +32,15 @@ template <class G> struct Layout {
     static constexpr int WEIGHT_BYTES = BOXES * PANELS * PANEL_BYTES;
     static constexpr int STAGE_BYTES = WEIGHT_BYTES + G::SLICES * ROWS_BYTES;
     static constexpr int RING_BYTES = G::STAGES * STAGE_BYTES;
-    static constexpr int PIECE_BYTES = PIECE_RANKS * LINE_BYTES, BOX_PIECES = PANEL_BYTES / PIECE_BYTES;
+    static constexpr int PIECE_BYTES = PIECE_RANKS * LINE_BYTES;
+    static constexpr int BOX_PIECES = PANEL_BYTES / PIECE_BYTES;
     static constexpr int PIECES = BOXES * BOX_PIECES;
 
     // Its scales lie apart, so that the ring stays aligned.
     using Group = typename StagedGroup<G>::Type;
-    static constexpr int SCALED_SLICES = !G::MULTIPLIES_CODES ? 0 : G::Format::GROUPED ? G::SLICES : 1;
+    static constexpr int SCALED_SLICES = !G::MULTIPLIES_CODES ? 0
+                                         : G::Format::GROUPED ? G::SLICES
+                                                              : 1;
     static constexpr int GROUPS_BYTES = PANELS * PANEL_ROWS * G::STAGE_GROUPS * sizeof(Group);
     static constexpr int SCALE_BYTES = GROUPS_BYTES + SCALED_SLICES * G::ROWS * sizeof(float);
 
@@ -55,7 +59,9 @@ template <class G> struct Layout {
         return bytes;
     }
     static __device__ char* staging() { return memory() + RING_BYTES; }
-    static __device__ char* scales(int stage) { return staging() + G::STAGING_BYTES + stage * SCALE_BYTES; }
+    static __device__ char* scales(int stage) {
+        return staging() + G::STAGING_BYTES + stage * SCALE_BYTES;
+    }
     static __device__ Control& control() { return *reinterpret_cast<Control*>(scales(G::STAGES)); }
 
     static __device__ constexpr int panel_offset(int box, int panel) {

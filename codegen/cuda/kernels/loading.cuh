@@ -95,7 +95,8 @@ template <class G> struct Loader {
             };
             int slots[PASSES];
 #pragma unroll
-            for (int pass = 0; pass < PASSES; ++pass) slots[pass] = locate(16 * pass + threadIdx.x / 8);
+            for (int pass = 0; pass < PASSES; ++pass)
+                slots[pass] = locate(16 * pass + threadIdx.x / 8);
             const RowScaleLoader<G> row_scales(locate);
 #pragma unroll 1
             for (int step = 0; step < L::STEPS; ++step, stage.advance()) {

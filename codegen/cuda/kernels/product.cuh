@@ -25,7 +25,8 @@ template <class Shape> class Product {
     using Weight = typename Shape::Weight;
     using F = typename Shape::Format;
     static constexpr bool CODED = F::CODE != Code::none;
-    static constexpr int STORED = 16 / sizeof(Weight), VECTOR = STORED * F::PER_BYTE, ROWS = Shape::patch_rows;
+    static constexpr int STORED = 16 / sizeof(Weight), VECTOR = STORED * F::PER_BYTE;
+    static constexpr int ROWS = Shape::patch_rows;
     static constexpr int ALONG = Shape::lanes, ACROSS = 32 / ALONG, UNROLL = Shape::unroll;
     static constexpr int STRIP = ROWS * ACROSS, STRIPS = (Shape::height + STRIP - 1) / STRIP;
     static constexpr int PER_MATRIX = STRIPS * Shape::splits, TASKS = Shape::matrices * PER_MATRIX;
@@ -83,14 +84,16 @@ template <class Shape> class Product {
 #pragma unroll
         for (int patch = 0; patch < UNROLL; ++patch) {
             const int depth = place.depth(step, patch), left = depth_left(depth);
-            const Weight* corner =
-                matrix.weights + place.row * matrix.row_stride + depth / F::PER_BYTE * matrix.depth_stride;
+            const Weight* corner = matrix.weights + place.row * matrix.row_stride +
+                                   depth / F::PER_BYTE * matrix.depth_stride;
 #pragma unroll
             for (int index = 0; index < ROWS; ++index) {
                 const int count =
                     Shape::transposed ? (index < left ? rows : 0) : (index < rows ? left : 0);
                 const int row = matrix.first_row + place.row + index;
-                visit(matrix, Piece{patch, index, corner + index * between, within, count, row, depth});
+                visit(
+                    matrix, Piece{patch, index, corner + index * between, within, count, row, depth}
+                );
             }
         }
     }
@@ -134,7 +137,8 @@ template <class Shape> class Product {
                     sums[row] = fmaf(weight(patch, row, k), inputs[patch][k], sums[row]);
     }
 
-    __device__ void accumulate(CodedSums<Shape>& sums, Factors<Shape> matrix, Place place, int step) {
+    __device__ void
+    accumulate(CodedSums<Shape>& sums, Factors<Shape> matrix, Place place, int step) {
 #pragma unroll
         for (int patch = 0; patch < UNROLL; ++patch) {
             const int depth = place.depth(step, patch);
@@ -180,7 +184,9 @@ public:
             for (int number = own_warp(); number < Shape::matrices; number += Shape::warps) {
                 const Factors<Shape> own = matrices(number);
                 const int rows = min(own.rows, Shape::height);
-                prefetch_rows<F>(own.weights, own.row_stride, {own.format, own.expert}, own.first_row, rows);
+                prefetch_rows<F>(
+                    own.weights, own.row_stride, {own.format, own.expert}, own.first_row, rows
+                );
             }
         } else {
 #pragma unroll 1
@@ -212,7 +218,8 @@ public:
             if constexpr (CODED) {
                 const Factors<Shape> own = matrices(place.matrix);
                 CodedSums<Shape> coded(
-                    own.format, own.expert, own.input, own.first_row + place.row, own.rows - place.row
+                    own.format, own.expert, own.input, own.first_row + place.row,
+                    own.rows - place.row
                 );
                 take_steps(coded, matrices, task);
                 coded.read(sums);

@@ -84,7 +84,8 @@ template <class Rules> struct Ranking {
         return key_in(bin_of(logit), logit, rank);
     }
 
-    // Their logits lie just outside the bin's, so that a window has few keys that no token can have.
+    // Their logits lie just outside the bin's, so that a window has few keys that no token can
+    // have.
     __device__ Window window_of(int bin) const {
         auto edge = [&](int steps, float slack) {
             return top - __uint_as_float((steps + FIRST_STEP) << 16) * fabsf(scale) * slack;

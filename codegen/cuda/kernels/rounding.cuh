@@ -27,10 +27,12 @@ template <class F, int COUNT> struct Run {
     float values[COUNT];
 
     template <class Number>
-    __device__ Run(const F& format, int expert, int depth, Vector<Number, COUNT> given, bool exists) {
+    __device__
+    Run(const F& format, int expert, int depth, Vector<Number, COUNT> given, bool exists) {
         Vector<typename F::Smoothing, COUNT> factors = {};
         const auto* own = format.smoothing + (F::SMOOTHINGS > 1 ? expert : 0) * int64(F::DEPTH);
-        if (F::SMOOTHINGS && exists) factors = *reinterpret_cast<const decltype(factors)*>(own + depth);
+        if (F::SMOOTHINGS && exists)
+            factors = *reinterpret_cast<const decltype(factors)*>(own + depth);
 #pragma unroll
         for (int i = 0; i < COUNT; ++i)
             values[i] = F::SMOOTHINGS ? __fmul_rn(given[i], factors[i]) : given[i];
@@ -53,7 +55,8 @@ template <class F, int COUNT> struct Run {
         const float fixed = F::STATIC_SCALES ? widen(read_only(given)) : 1;
         float scale = F::STATIC_SCALES ? fixed : __fmul_rn(largest, float(1 / TOP));
         if constexpr (F::ROUNDING == Code::fp4)
-            scale = nearest<Code::fp8>(__fmul_rn(largest, float(1 / TOP)) * __frcp_rn(fixed)) * fixed;
+            scale =
+                nearest<Code::fp8>(__fmul_rn(largest, float(1 / TOP)) * __frcp_rn(fixed)) * fixed;
         return maximum(scale, 0x1p-100f);
     }
 
@@ -67,9 +70,12 @@ template <class F, int COUNT> struct Run {
         static_assert(COUNT == 8);
         const float inverse = __frcp_rn(scale);
         const auto two = [&](int i) -> uint32 {
-            const float low = __fmul_rn(values[i], inverse), high = __fmul_rn(values[i + 1], inverse);
+            const float low = __fmul_rn(values[i], inverse),
+                        high = __fmul_rn(values[i + 1], inverse);
             if constexpr (F::ROUNDING == Code::fp8) return to_fp8(low, high);
-            else return int(nearest<Code::int8>(low)) & 255 | (int(nearest<Code::int8>(high)) & 255) << 8;
+            else
+                return int(nearest<Code::int8>(low)) & 255 | (int(nearest<Code::int8>(high)) & 255)
+                                                                 << 8;
         };
         return {two(0) | two(2) << 16, two(4) | two(6) << 16};
     }

@@ -23,8 +23,10 @@ template <class G> struct GroupLoader<G, true> {
         const int depth = group * (L::STAGE_DEPTH / G::STAGE_GROUPS);
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
-            const uint32 line = (pass * GROUP_THREADS + threadIdx.x % GROUP_THREADS) / G::STAGE_GROUPS;
-            const int panel = line / PANEL_ROWS, row = L::weight_row(job.column, panel) + line % PANEL_ROWS;
+            const uint32 line =
+                (pass * GROUP_THREADS + threadIdx.x % GROUP_THREADS) / G::STAGE_GROUPS;
+            const int panel = line / PANEL_ROWS;
+            const int row = L::weight_row(job.column, panel) + line % PANEL_ROWS;
             const bool exists = row < G::COLUMNS && depth < G::DEPTH;
             stored[pass] = Scales<F>{operands.format(panel % 2), job.expert}.of_block(
                 operands.stack_row(panel % 2, row), depth, exists);
@@ -67,7 +69,9 @@ template <class G> struct RowScaleLoader {
                 const uint64 row = uint32(rows[pass]) / G::SLOTS_PER_ROW;
                 float* target = stage.row_scales(slice) + pass * GROUP_THREADS + threadIdx.x;
                 if (rows[pass] >= 0)
-                    copy_word_async(shared_address(target), operands.row_scales + row * G::INPUT_BLOCKS + block);
+                    copy_word_async(
+                        shared_address(target), operands.row_scales + row * G::INPUT_BLOCKS + block
+                    );
             }
         }
     }

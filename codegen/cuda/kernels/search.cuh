@@ -88,7 +88,8 @@ template <class Rules> struct Search {
                 Batch batch = {place, offset, ceil_div(count - place, WARPS)};
 #pragma unroll
                 for (int strip = 0; strip < IN_FLIGHT; ++strip)
-                    if (strip < batch.strips) batch.entries[strip] = row.read(start_of(batch, strip));
+                    if (strip < batch.strips)
+                        batch.entries[strip] = row.read(start_of(batch, strip));
                 take(batch);
             }
         }
@@ -134,7 +135,8 @@ template <class Rules> struct Search {
             for_each_logit(batch, mark, [](int) {});
             for (; marks; marks &= marks - 1) {
                 int bit = __ffs(marks) - 1;
-                int token = Row::token_of(start_of(batch, bit / Row::PER_LANE), bit % Row::PER_LANE);
+                int token =
+                    Row::token_of(start_of(batch, bit / Row::PER_LANE), bit % Row::PER_LANE);
                 offer(row.key_of(row.logit_of(row.data[token], token), Row::token_by_rank(token)));
             }
         });
@@ -158,7 +160,8 @@ template <class Rules> struct Search {
         listed_window = listed <= LISTED ? window : Window{1, 0};
         const uint64* finds = finders.of_member(scratch.found, finder);
         if (listed <= LISTED)
-            for (int n = threadIdx.x / 32 / finders.size() * 32 + own_lane(); n < found; n += copiers)
+            for (int n = threadIdx.x / 32 / finders.size() * 32 + own_lane(); n < found;
+                 n += copiers)
                 scratch.list[start + n] = finds[n];
         finders.meet();
         if (threadIdx.x == 0) scratch.found_count = 0;
@@ -221,7 +224,8 @@ template <class Rules> struct Search {
         if (window.is_whole())
             return for_each_batch([&](const Batch& batch) {
                 auto add = [&](int number, int, float logit) {
-                    // What has no weight adds a zero to a bin of its own lane, which saves a branch.
+                    // What has no weight adds a zero to a bin of its own lane, which saves a
+                    // branch.
                     const bool exists = logit >= -LARGEST;
                     const int token = Row::token_of(0, number % Row::PER_LANE);
                     atomicAdd(scratch.bins + (exists ? row.bin_of(logit) : own_lane()),

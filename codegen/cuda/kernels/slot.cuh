@@ -12,7 +12,8 @@
 //
 // Memory would idle while a warp decodes. So quantised weights go to L2 a round ahead.
 template <class Stage, class Start, class After, class Prefetch>
-__device__ inline void run(Stage& stage, Start start_next_stage, After after, Prefetch prefetch_next_stage) {
+__device__ inline void
+run(Stage& stage, Start start_next_stage, After after, Prefetch prefetch_next_stage) {
     constexpr int LAST = Stage::Job::ROUNDS - 1;
 #pragma unroll 1
     for (int round = 0;; ++round) {
