@@ -6,7 +6,7 @@ from moefuse.codegen.cuda.geometry import may_round_outputs
 from moefuse.codegen.launch import Kernel
 from moefuse.codegen.layer import Body, Layer, Side
 from moefuse.codegen.module import Entry
-from moefuse.codegen.printer import call, quoted
+from moefuse.codegen.printer import call, quoted, triton_dtype
 from moefuse.ir.codes import Code
 from moefuse.ir.formats import SMALLEST_SCALE, WHOLE
 from moefuse.ir.plan import Stage
@@ -22,10 +22,40 @@ def rounds_in_epilogue(layer: Layer) -> bool:
     format = layer.spec.down_format
     if not (format and format.changes_inputs) or layer.spec.lora_lanes(down=True):
         return False
-    return layer.tactic.target is Target.CUDA and may_round_outputs(layer, format.rounding)
+    if layer.tactic.target is Target.CUDA:
+        return may_round_outputs(layer, format.rounding)
+    if layer.regime.schedule is Schedule.SLOT and layer.spec.branches:
+        return False  # a later kernel activates
+    rounding, tile = format.rounding, layer.tactic.up
+    if not rounding or rounding.is_static or tile.columns >= layer.spec.width:
+        return True
+    return rounding.block != WHOLE and tile.columns % rounding.block == 0
 
 
-def preparation(layer: Layer, entry: Entry, side: Side) -> str:
+def multiplied(layer: Layer, side: Side) -> str:
+    """The tensor whose rows the side's weights multiply."""
+    given = "x" if side.stage is Stage.UP else "mid"
+    if layer.holds(f"{side.stage}_row_scales"):
+        return f"{side.stage}_codes" if layer.holds(f"{side.stage}_codes") else given
+    return f"{side.stage}_values" if layer.holds(f"{side.stage}_values") else given
+
+
+def slots_per_row(layer: Layer) -> int:
+    """Of what the up projection multiplies."""
+    format = layer.spec.up_format
+    return 1 if format and format.inputs_differ_by_expert else layer.spec.top_k
+
+
+def activation_sink(layer: Layer, entry: Entry) -> tuple[str, str]:
+    """Where the up projection puts its outputs, and the name of a tensor that it writes."""
+    if not rounds_in_epilogue(layer):
+        return call("Sink", data=layer.tensor(entry, "mid"), store="store_sorted"), "mid"
+    how, dtype = _preparation(layer, entry, layer.down), triton_dtype(layer.spec.dtype)
+    sink = call("PreparedSink", how=how, store="store_prepared", dtype=dtype)
+    return sink, multiplied(layer, layer.down)
+
+
+def _preparation(layer: Layer, entry: Entry, side: Side) -> str:
     format, stage = layer.spec.format_of(side.stage), side.stage
     assert format
     rounding = format.rounding
@@ -65,7 +95,7 @@ def input_kernels(layer: Layer, side: Side) -> list[Kernel]:
     warps = min(16, max(1, height * columns // (1024 if streams else 256)))
     arguments = dict(
         rows=entry.integer("rows", rows),
-        how=preparation(layer, entry, side),
+        how=_preparation(layer, entry, side),
         patch=call("Patch", rows=height, columns=columns),
     )
     if is_up and spec.x_is_rounded:
@@ -75,7 +105,7 @@ def input_kernels(layer: Layer, side: Side) -> list[Kernel]:
         function = "prepare_inputs"
         given = dict(
             source=layer.tensor(entry, "x" if is_up else "mid"),
-            copies=spec.top_k if is_up and by_slot else 1,
+            copies=spec.top_k // slots_per_row(layer) if is_up else 1,
             routing=layer.routing(entry),
             order=None if is_up else layer.tensor(entry, "order"),
             # While the sort runs. CUDA's is eager, and so takes that right away.

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import sympy
+import torch
 
+from moefuse.codegen.coding import coding
 from moefuse.codegen.launch import Kernel
 from moefuse.codegen.module import EXAMPLE_TOKENS, Entry
 from moefuse.codegen.printer import call, indent, print_activation, print_epilogue, quoted, tuple_of
@@ -14,6 +16,7 @@ from moefuse.ir.layout import Layout, Layouts, is_read_in_place
 from moefuse.ir.plan import Regime, Stage
 from moefuse.ir.sizes import T
 from moefuse.ir.spec import MoeSpec, Pairing, Weighing
+from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import Tactic, Tile
 
 
@@ -177,9 +180,21 @@ class Layer:
             data=self._weight_descriptor(entry, side, name) if tma else self.tensor(entry, name),
             strides=self.layouts[self.name(name)].strides,
             load="load_tma" if tma else "load_strided",
+            coding=self._coding(entry, side, name),
             bias=self.tensor(entry, f"{name}_bias"),
             bias_strides=bias.strides if bias else None,
         )
+
+    def _coding(self, entry: Entry, side: Side, name: str) -> str:
+        if (format := self.spec.format_of(name)) is None:
+            return call("Dense", decode=None, row_factors=None, per_byte=1)
+
+        def declare(part: str) -> tuple[str | None, Layout | None]:
+            return self.tensor(entry, f"{name}_{part}"), self._layout(f"{name}_{part}")
+
+        dtype = torch.float32 if self.regime.schedule is Schedule.SLOT else self.spec.dtype
+        size = self.spec.stack_size(name)
+        return coding(format, size, side.tile.depth, dtype, self.arch, declare)
 
     def _weight_descriptor(self, entry: Entry, side: Side, name: str) -> str:
         """The dimensions that `load_tma` expects, each as (size, stride, block)."""

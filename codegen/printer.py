@@ -4,6 +4,8 @@ import math
 import textwrap
 from collections.abc import Mapping
 
+import torch
+
 from moefuse.ir.formula import Formula, Operand, Step
 
 LINE_WIDTH = 88  # leaves room for the indentation that callers add
@@ -115,3 +117,7 @@ def tuple_of(items: list[str]) -> str:
 
 def quoted(text: str) -> str:
     return f'"{text}"'
+
+
+def triton_dtype(dtype: torch.dtype) -> str:
+    return str(dtype).replace("torch.", "tl.")

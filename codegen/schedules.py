@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from moefuse.codegen.branches import lanes_on, shrink, slot_adapt, slot_expansion
 from moefuse.codegen.cuda.gemm import gemm_kernel
 from moefuse.codegen.cuda.sort import sort_kernels
-from moefuse.codegen.inputs import input_kernels
+from moefuse.codegen.inputs import activation_sink, input_kernels, multiplied, slots_per_row
 from moefuse.codegen.launch import Kernel
 from moefuse.codegen.layer import Body, Layer, Side
 from moefuse.codegen.module import Entry
@@ -68,12 +68,15 @@ def generate(layer: Layer) -> list[Kernel]:
 
 
 def _slot_up(layer: Layer, entry: Entry) -> Body:
-    side, result = layer.up, "products" if layer.spec.branches else "mid"
+    side = layer.up
+    mid, result = (None, "products") if layer.spec.branches else activation_sink(layer, entry)
     arguments = dict(
-        x=layer.tensor(entry, "x"),
+        x=layer.tensor(entry, multiplied(layer, side)),
+        slots_per_row=slots_per_row(layer),
         routing=layer.routing(entry),
         projection=layer.projection(entry, side),
-        **{"mid": None, "products": None, result: layer.tensor(entry, result)},
+        mid=mid,
+        products=layer.tensor(entry, "products"),
         block=side.block,
         unroll=side.tile.stages,
     )
@@ -85,7 +88,7 @@ def _slot_down(layer: Layer, entry: Entry) -> Body:
     def slots(part: Layer) -> str:
         return call(
             "Slots",
-            mid=part.tensor(entry, "mid"),
+            mid=part.tensor(entry, multiplied(part, part.down)),
             routing=part.routing(entry),
             weights=part.output_weights(entry),
             projection=part.projection(entry, part.down),

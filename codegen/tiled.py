@@ -1,9 +1,12 @@
 """The two projections of the thin and wide schedules, as calls of the grouped GEMM."""
 
 from moefuse.codegen.branches import tile_expansion
+from moefuse.codegen.inputs import activation_sink, multiplied, slots_per_row
 from moefuse.codegen.layer import Body, Layer, Side
 from moefuse.codegen.module import Entry
 from moefuse.codegen.printer import call
+from moefuse.ir.codes import Code
+from moefuse.ir.formats import WHOLE, blocks_in
 from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import MAX_THIN_ROWS
 
@@ -11,13 +14,12 @@ from moefuse.ir.tactic import MAX_THIN_ROWS
 def tiled_up(layer: Layer, entry: Entry) -> Body:
     source = call(
         "Source",
-        data=layer.tensor(entry, "x"),
+        data=layer.tensor(entry, multiplied(layer, layer.up)),
         tma=False,
         order=layer.tensor(entry, "order"),
-        top_k=layer.spec.top_k,
+        top_k=slots_per_row(layer),
     )
-    sink = call("Sink", data=layer.tensor(entry, "mid"), store="store_sorted")
-    return _grouped_gemm(layer, entry, layer.up, source, sink, "mid")
+    return _grouped_gemm(layer, entry, layer.up, source, *activation_sink(layer, entry))
 
 
 def tiled_down(layer: Layer, entry: Entry) -> Body:
@@ -29,7 +31,7 @@ def tiled_down(layer: Layer, entry: Entry) -> Body:
         descriptor = f"TensorDescriptor.from_tensor({name}, {block})"
         mid: str | None = entry.descriptor(name, spec.dtype, block, descriptor)
     else:
-        mid = layer.tensor(entry, "mid")
+        mid = layer.tensor(entry, multiplied(layer, side))
     source = call("Source", data=mid, tma=rows_by_tma, order=None, top_k=spec.top_k)
 
     result = next(name for name in ("parts", "sums", "out") if layer.holds(name))
@@ -52,6 +54,32 @@ def tiled_down(layer: Layer, entry: Entry) -> Body:
     return _grouped_gemm(layer, entry, side, source, sink, result)
 
 
+def _product(layer: Layer, entry: Entry, side: Side) -> str:
+    format, of_values = layer.spec.format_of(side.stage), {"per_byte": 1, "sums": "tl.float32"}
+    if format is None:
+        return call("Product", add="add_products", finish=None, **of_values)
+    if not (format.rounding and layer.holds(row_scales := f"{side.stage}_row_scales")):
+        return call("Product", add="add_products", finish="scale_rows", **of_values)
+    code, rounding = format.code, format.rounding
+    blocks, is_fp4 = blocks_in(side.depth, rounding.block), code is Code.FP4
+    has_one_scale = blocks * blocks_in(side.depth, format.block_depth) == 1
+    scale_dtypes = {layer.layouts[f"{stack}_scale"].dtype for stack in side.stacks}
+    suits_unit = not is_fp4 or (scale_dtypes == {Code.FP8.dtype} and blocks > 1)
+    return call(
+        "CodeProduct",
+        add="add_fp4_products" if is_fp4 else "add_byte_products",
+        finish="scale_codes",
+        per_byte=code.per_byte,
+        sums="tl.int32" if code is Code.INT8 and has_one_scale else "tl.float32",
+        row_scales=layer.tensor(entry, row_scales),
+        block=side.depth if rounding.block == WHOLE else rounding.block,
+        blocks=blocks,
+        unit=layer.tensor(entry, f"{side.stage}_input_scale") if is_fp4 else None,
+        unit_stride=int(rounding.static_scales > 1),
+        is_native=code.is_native(layer.arch) and suits_unit,
+    )
+
+
 def _grouped_gemm(
     layer: Layer, entry: Entry, side: Side, source: str, sink: str, result: str
 ) -> Body:
@@ -59,6 +87,7 @@ def _grouped_gemm(
     gemm = call(
         "Gemm",
         source=source,
+        product=_product(layer, entry, side),
         projection=layer.projection(entry, side),
         lora=tile_expansion(layer, entry, side),
         sink=sink,

@@ -31,9 +31,14 @@ def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, precision: tl.constexpr) -> tl.tensor:
-    if INTERPRETED:
+    if a.dtype == tl.int8:
+        return tl.dot(a, b, sums, out_dtype=tl.int32)
+    elif INTERPRETED:
         # The interpreter would multiply the bit patterns of bf16 operands.
         return tl.dot(a.to(tl.float32), b.to(tl.float32), sums)
+    elif a.dtype == tl.float8e4nv:
+        # Hopper adds these up in about 14 bits, so each step starts from zero.
+        return tl.dot(a, b, sums, max_num_imprecise_acc=a.shape[1])
     else:
         return tl.dot(a, b, sums, input_precision=precision)
 
@@ -45,6 +50,16 @@ def below(index: tl.tensor, limit: tl.constexpr, block: tl.constexpr) -> tl.tens
         return tl.full(index.shape, True, tl.int1)
     else:
         return index < limit
+
+
+@triton.jit
+def spread(per_block: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """Repeat each number along the last dimension, so that the result goes with the tile."""
+    if per_block.shape[-1] == 1:
+        return per_block
+    else:
+        places = tl.arange(0, tile.shape[-1] // per_block.shape[-1])
+        return tl.broadcast(tl.expand_dims(per_block, -1), places)[0].reshape(tile.shape)
 
 
 @triton.jit

@@ -3,9 +3,34 @@
 import triton
 import triton.language as tl
 
-from moefuse.codegen.kernels.basics import INTERPRETED
+from moefuse.codegen.kernels.basics import INTERPRETED, narrow, spread
 
 WHOLE_NUMBERS = tl.constexpr(1.5 * 2**23)  # fp32's step is 1 here, so a sum with it rounds
+
+
+@triton.jit
+def constant(value: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    return narrow(tl.full([1], value, tl.float32), dtype)
+
+
+@triton.jit
+def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Of one dtype. The interpreter has no arithmetic on bf16."""
+    return narrow(widen(a) * widen(b), a.dtype) if INTERPRETED else a * b
+
+
+@triton.jit
+def minus(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return narrow(widen(a) - widen(b), a.dtype) if INTERPRETED else a - b
+
+
+@triton.jit
+def widen(value: tl.tensor) -> tl.tensor:
+    """To fp32. The interpreter's own conversion loses bf16's subnormals."""
+    if INTERPRETED and value.dtype == tl.bfloat16:
+        return (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return value.to(tl.float32)
 
 
 @triton.jit
@@ -60,6 +85,55 @@ def fp8_values(stored: tl.tensor, has_fp8: tl.constexpr) -> tl.tensor:
     if has_fp8 and not INTERPRETED:
         return stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        bits = stored.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080
-        values = bits.to(tl.float16, bitcast=True) * 256
-        return tl.where(tl.abs(values) > 448, float("nan"), values)
+        bits = stored.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000
+        small = bits.to(tl.float16, bitcast=True)
+        return small * 256 + small * 35072 * 0  # only the code of NaN overflows there
+
+
+@triton.jit
+def spaced(stored: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Words with a nibble at the foot of each `dtype`, and the word with a 1 at each foot.
+
+    The bits above a nibble may be set.
+    """
+    words = stored.to(tl.uint32)
+    if dtype == tl.float32:
+        return tl.interleave(words, words >> 4), tl.full([], 1, tl.uint32)
+    else:
+        return words * 0x1001, tl.full([], 0x10001, tl.uint32)
+
+
+@triton.jit
+def as_floats(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if dtype != tl.float32:
+        words = tl.interleave(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+    return words.to(dtype, bitcast=True)
+
+
+@triton.jit
+def fp4_values(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A code's bits go where a wider float has them, and a product mends the exponent's bias."""
+    words, ones = spaced(stored, dtype)
+    low: tl.constexpr = dtype.fp_mantissa_width - 1
+    top: tl.constexpr = dtype.primitive_bitwidth - 4
+    bits = (words << low & ones * (7 << low)) | (words << top & ones * (8 << top))
+    return times(as_floats(bits, dtype), constant(2.0 ** (dtype.exponent_bias - 1), dtype))
+
+
+@triton.jit
+def integer_values(
+    stored: tl.tensor, zero: tl.tensor, code: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """code - zero, with no conversion instruction. `zero` is a whole number in fp32.
+
+    The code becomes the last bits of a float whose step is 1.
+    """
+    last: tl.constexpr = dtype.fp_mantissa_width
+    exponent: tl.constexpr = (dtype.exponent_bias + last) << last
+    if code == "int4":
+        words, ones = spaced(stored, dtype)
+        shifted = as_floats(words & ones * 15 | ones * exponent, dtype)
+    else:
+        bits = stored.to(tl.uint8, bitcast=True).to(tl.uint32 if last > 15 else tl.uint16)
+        shifted, zero = (bits ^ (exponent | 128)).to(dtype, bitcast=True), zero + 128
+    return minus(shifted, spread(narrow(zero + (1 << last), dtype), shifted))

@@ -6,14 +6,30 @@ import triton
 import triton.language as tl
 
 from moefuse.codegen.kernels.basics import Programs, await_inputs, multiply_add
-from moefuse.codegen.kernels.projection import Block, Projection, activate
+from moefuse.codegen.kernels.projection import Block, Projection, Weights, activate, decoded, weight_rows
 from moefuse.codegen.kernels.routing import weigh
 from moefuse.codegen.kernels.rows import Sink, Source, load_rows, locate_rows
 from moefuse.codegen.kernels.sort import load_tile
 
 
+class Product(NamedTuple):
+    """How a step multiplies."""
+
+    add: triton.JITFunction
+    finish: triton.JITFunction  # takes the sums to fp32 and to scale; None if they are
+    per_byte: tl.constexpr  # inputs in one stored number
+    sums: tl.constexpr  # their dtype
+
+
+class Job(NamedTuple):
+    expert: tl.tensor
+    located: tl.tensor  # its input rows
+    column: tl.tensor
+
+
 class Gemm(NamedTuple):
     source: Source
+    product: Product
     projection: Projection
     lora: tl.tuple  # NoLora or TileExpansion
     sink: Sink
@@ -44,6 +60,22 @@ def accumulate(
 
 
 @triton.jit
+def add_products(
+    gemm: Gemm,
+    stack: Weights,
+    job: Job,
+    sums: tl.tensor,
+    inputs: tl.tensor,
+    start: tl.tensor,
+    thin: tl.constexpr,
+) -> tl.tensor:
+    stored = stack.load(stack, gemm.projection, job.expert, job.column, start, gemm.block)
+    row, exists = weight_rows(gemm.projection, job.column, gemm.block)
+    tile = decoded(stack, stored, job.expert, row[:, None], exists[:, None], start)
+    return accumulate(sums, inputs, tile, thin, gemm.precision)
+
+
+@triton.jit
 def multiply_tile(
     gemm: Gemm,
     expert: tl.tensor,
@@ -54,22 +86,24 @@ def multiply_tile(
     thin: tl.constexpr,
 ) -> None:
     located = locate_rows(gemm.source, first_row, height, rows)
+    job = Job(expert, located, column)
     if thin:
-        first = tl.zeros([gemm.block.weight_rows, rows], tl.float32)
+        first = tl.zeros([gemm.block.weight_rows, rows], gemm.product.sums)
     else:
-        first = tl.zeros([rows, gemm.block.weight_rows], tl.float32)
+        first = tl.zeros([rows, gemm.block.weight_rows], gemm.product.sums)
     second = first
+    length: tl.constexpr = gemm.projection.depth // gemm.product.per_byte
+    step: tl.constexpr = gemm.block.depth // gemm.product.per_byte
     for start in range(0, gemm.projection.depth, gemm.block.depth):
-        inputs = load_rows(gemm.source, located, start, gemm.projection.depth, gemm.block.depth)
-        tile = gemm.projection.stacks[0].load(
-            gemm.projection.stacks[0], gemm.projection, expert, column, start, gemm.block
-        )
-        first = accumulate(first, inputs, tile, thin, gemm.precision)
+        inputs = load_rows(gemm.source, located, start // gemm.product.per_byte, length, step)
+        first = gemm.product.add(gemm, gemm.projection.stacks[0], job, first, inputs, start, thin)
         if gemm.projection.pairing == "separate":
-            tile = gemm.projection.stacks[1].load(
-                gemm.projection.stacks[1], gemm.projection, expert, column, start, gemm.block
+            second = gemm.product.add(
+                gemm, gemm.projection.stacks[1], job, second, inputs, start, thin
             )
-            second = accumulate(second, inputs, tile, thin, gemm.precision)
+    if gemm.product.finish is not None:
+        first = gemm.product.finish(gemm, gemm.projection.stacks[0], job, first, thin)
+        second = gemm.product.finish(gemm, gemm.projection.stacks[-1], job, second, thin)
     if gemm.lora.add is not None:
         index = tl.arange(0, rows)
         first, second = gemm.lora.add(
@@ -83,7 +117,7 @@ def multiply_tile(
         slot = tl.load(gemm.source.order + first_row + lane, lane < height, 0)
         factor = weigh(factor, gemm.projection.weights, slot, lane < height)
     outputs = activate(first, second, gemm.projection, expert, column, gemm.block, factor)
-    gemm.sink.store(gemm.sink, outputs, first_row, height, column, gemm.projection.columns)
+    gemm.sink.store(gemm.sink, outputs, expert, first_row, height, column, gemm.projection.columns)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from moefuse.codegen.kernels.basics import await_inputs, below, narrow
+from moefuse.codegen.kernels.basics import await_inputs, below, narrow, spread
 from moefuse.codegen.kernels.codes import encode, fp8_values, nearest_code
 from moefuse.codegen.kernels.routing import Routing, load_experts
 
@@ -28,21 +28,19 @@ class Preparation(NamedTuple):
     has_fp8: tl.constexpr
 
 
+class PreparedSink(NamedTuple):
+    """Stands for `mid`, where the up projection prepares the down projection's inputs."""
+
+    how: Preparation
+    store: triton.JITFunction
+    dtype: tl.constexpr  # that `mid` has
+
+
 class Patch(NamedTuple):
     """The inputs that one program takes."""
 
     rows: tl.constexpr
     columns: tl.constexpr
-
-
-@triton.jit
-def spread(per_block: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    """Repeat each number along the last dimension, so that the result goes with the tile."""
-    if per_block.shape[-1] == 1:
-        return per_block
-    else:
-        places = tl.arange(0, tile.shape[-1] // per_block.shape[-1])
-        return tl.broadcast(tl.expand_dims(per_block, -1), places)[0].reshape(tile.shape)
 
 
 @triton.jit
@@ -72,7 +70,7 @@ def block_scales(how: Preparation, numbers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_prepared(
+def prepare(
     how: Preparation,
     numbers: tl.tensor,
     row: tl.tensor,
@@ -123,6 +121,21 @@ def store_scales(
 
 
 @triton.jit
+def store_prepared(
+    sink: PreparedSink,
+    values: tl.tensor,
+    expert: tl.tensor,
+    first_row: tl.tensor,
+    height: tl.tensor,
+    column: tl.tensor,
+    columns: tl.constexpr,
+) -> None:
+    lane = tl.arange(0, values.shape[0])[:, None]
+    numbers = narrow(values, sink.dtype).to(tl.float32)
+    prepare(sink.how, numbers, (first_row + lane).to(tl.int64), lane < height, expert, column)
+
+
+@triton.jit
 def own_patch(depth: tl.constexpr, patch: Patch) -> tuple[tl.tensor, ...]:
     """The program's rows and first column."""
     across: tl.constexpr = (depth + patch.columns - 1) // patch.columns
@@ -158,7 +171,7 @@ def prepare_inputs(
         expert, live = load_experts(routing, slot, (slot >= 0) & (slot < rows))
     if reads_ahead:
         await_inputs(dependent_launch)
-    store_prepared(how, numbers, row, live, expert, column)
+    prepare(how, numbers, row, live, expert, column)
 
 
 @triton.jit

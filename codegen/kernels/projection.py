@@ -8,12 +8,21 @@ import triton.language as tl
 from moefuse.codegen.kernels.basics import below
 
 
+class Dense(NamedTuple):
+    """Stands where the `Coding` of quantised weights would."""
+
+    decode: None
+    row_factors: None
+    per_byte: tl.constexpr
+
+
 class Weights(NamedTuple):
     """A stack [experts, weight rows, depth], with an optional bias [experts, weight rows]."""
 
     data: tl.tensor
     strides: tuple[tl.constexpr, ...]
-    load: triton.JITFunction  # gives a tile [weight rows, depth] to the grouped GEMM
+    load: triton.JITFunction  # gives a tile [weight rows, depth] as it is stored
+    coding: tl.tuple  # Dense or Coding
     bias: tl.tensor
     bias_strides: tuple[tl.constexpr, ...]
 
@@ -60,9 +69,24 @@ def weight_rows(projection: Projection, column: tl.tensor, block: Block) -> tupl
 
 
 @triton.jit
-def weight_pointers(stack: Weights, expert: tl.tensor, row: tl.tensor, k: tl.tensor) -> tl.tensor:
-    start = expert.to(tl.int64) * stack.strides[0] + row.to(tl.int64) * stack.strides[1]
-    return stack.data + start + k.to(tl.int64) * stack.strides[2]
+def load_stored(
+    stack: Weights,
+    depth: tl.constexpr,
+    expert: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    start: tl.tensor,
+    step: tl.constexpr,
+    read_once: tl.constexpr,
+) -> tl.tensor:
+    """`expert`, `row` and `exists` have a last dimension of 1, along which the step goes."""
+    length: tl.constexpr = step // stack.coding.per_byte
+    k, first = tl.arange(0, length), start // stack.coding.per_byte
+    offset = expert.to(tl.int64) * stack.strides[0] + row.to(tl.int64) * stack.strides[1]
+    pointers = stack.data + offset + k.to(tl.int64) * stack.strides[2]
+    mask = exists & below(first + k, depth // stack.coding.per_byte, length)
+    pointers += tl.cast(first, tl.int64) * stack.strides[2]
+    return tl.load(pointers, mask, 0, eviction_policy="evict_first" if read_once else "")
 
 
 @triton.jit
@@ -73,14 +97,11 @@ def load_strided(
     column: tl.tensor,
     start: tl.tensor,
     block: Block,
-    read_once: tl.constexpr = False,
 ) -> tl.tensor:
     row, exists = weight_rows(projection, column, block)
-    k = tl.arange(0, block.depth)[None, :]
-    pointers = weight_pointers(stack, expert, row[:, None], k)
-    mask = exists[:, None] & below(start + k, projection.depth, block.depth)
-    pointers += tl.cast(start, tl.int64) * stack.strides[2]
-    return tl.load(pointers, mask, 0.0, eviction_policy="evict_first" if read_once else "")
+    return load_stored(
+        stack, projection.depth, expert, row[:, None], exists[:, None], start, block.depth, False
+    )
 
 
 @triton.jit
@@ -100,6 +121,20 @@ def load_tma(
         return stack.data.load([expert, 0, column, start]).reshape(block.weight_rows, block.depth)
     else:
         return stack.data.load([expert, row, start]).reshape(block.weight_rows, block.depth)
+
+
+@triton.jit
+def decoded(
+    stack: Weights,
+    stored: tl.tensor,
+    expert: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    start: tl.tensor,
+) -> tl.tensor:
+    if stack.coding.decode is not None:
+        stored = stack.coding.decode(stack.coding, stored, expert, row, exists, start)
+    return stored
 
 
 @triton.jit

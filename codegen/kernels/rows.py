@@ -55,13 +55,14 @@ def load_rows(
         k = tl.arange(0, step)[None, :]
         pointers = source.data + located[:, None] * depth + k
         mask = (located[:, None] >= 0) & below(start + k, depth, step)
-        return tl.load(pointers + start, mask, 0.0)
+        return tl.load(pointers + start, mask, 0)
 
 
 @triton.jit
 def store_sorted(
     sink: Sink,
     values: tl.tensor,
+    expert: tl.tensor,
     first_row: tl.tensor,
     height: tl.tensor,
     column: tl.tensor,
@@ -78,6 +79,7 @@ def store_sorted(
 def store_sorted_tma(
     sink: Sink,
     values: tl.tensor,
+    expert: tl.tensor,
     first_row: tl.tensor,
     height: tl.tensor,
     column: tl.tensor,
@@ -99,6 +101,7 @@ def store_sorted_tma(
 def scatter_to_tokens(
     sink: ScatterSink,
     values: tl.tensor,
+    expert: tl.tensor,
     first_row: tl.tensor,
     height: tl.tensor,
     column: tl.tensor,

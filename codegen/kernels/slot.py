@@ -5,24 +5,26 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from moefuse.codegen.kernels.basics import Programs, await_inputs, below, narrow
+from moefuse.codegen.kernels.basics import Programs, await_inputs, below
 from moefuse.codegen.kernels.epilogue import Epilogue, finish, load_inputs
 from moefuse.codegen.kernels.projection import (
     Block,
     Projection,
+    Weights,
     activate,
     add_bias,
-    load_strided,
-    weight_pointers,
+    decoded,
+    load_stored,
     weight_rows,
 )
 from moefuse.codegen.kernels.routing import Routing, load_experts, weigh
+from moefuse.codegen.kernels.rows import Sink
 
 
 class Slots(NamedTuple):
     """The down projection of the routed experts, or of a shared one."""
 
-    mid: tl.tensor
+    mid: tl.tensor  # or what is prepared from it
     routing: Routing
     weights: tl.tensor
     projection: Projection
@@ -46,11 +48,41 @@ def products_of(projection: Projection) -> tl.tensor:
 
 
 @triton.jit
+def stream(
+    stack: Weights,
+    depth: tl.constexpr,
+    expert: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    start: tl.tensor,
+    step: tl.constexpr,
+) -> tl.tensor:
+    stored = load_stored(stack, depth, expert, row, exists, start, step, read_once=True)
+    return decoded(stack, stored, expert, row, exists, start)
+
+
+@triton.jit
+def row_sums(
+    products: tl.tensor,
+    stack: Weights,
+    projection: Projection,
+    expert: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+) -> tl.tensor:
+    sums = tl.sum(products, -1, keep_dims=True)
+    if stack.coding.row_factors is not None:
+        sums *= stack.coding.row_factors(stack.coding, projection, expert, row, exists)
+    return sums
+
+
+@triton.jit
 def slot_up(
     x: tl.tensor,
+    slots_per_row: tl.constexpr,
     routing: Routing,
     projection: Projection,
-    mid: tl.tensor,
+    mid: Sink,
     products: tl.tensor,
     block: Block,
     unroll: tl.constexpr,
@@ -65,34 +97,31 @@ def slot_up(
     slot, column = own_block(programs.own, projection, block)
     expert, live = load_experts(routing, slot, True)
     if live:
-        token = x + slot // routing.top_k * projection.depth
+        depth: tl.constexpr = projection.depth
+        token = x + slot // slots_per_row * depth
+        row, fed = weight_rows(projection, column, block)
+        row, fed = row[:, None], fed[:, None]
         first = tl.zeros([block.weight_rows, block.depth], tl.float32)
         second = first
-        for start in tl.range(0, projection.depth, block.depth, loop_unroll_factor=unroll):
+        for start in tl.range(0, depth, block.depth, loop_unroll_factor=unroll):
             k = start + tl.arange(0, block.depth)[None, :]
-            inputs = tl.load(token + k, below(k, projection.depth, block.depth), 0.0).to(tl.float32)
-            first += inputs * load_strided(
-                projection.stacks[0], projection, expert, column, start, block, read_once=True
-            ).to(tl.float32)
+            inputs = tl.load(token + k, below(k, depth, block.depth), 0.0).to(tl.float32)
+            tile = stream(projection.stacks[0], depth, expert, row, fed, start, block.depth)
+            first += inputs * tile.to(tl.float32)
             if projection.pairing == "separate":
-                second += inputs * load_strided(
-                    projection.stacks[1], projection, expert, column, start, block, read_once=True
-                ).to(tl.float32)
-        first, second = tl.sum(first, 1)[None, :], tl.sum(second, 1)[None, :]
+                tile = stream(projection.stacks[1], depth, expert, row, fed, start, block.depth)
+                second += inputs * tile.to(tl.float32)
+        first = row_sums(first, projection.stacks[0], projection, expert, row, fed)
+        second = row_sums(second, projection.stacks[-1], projection, expert, row, fed)
         if products is not None:
-            row, fed = weight_rows(projection, column, block)
-            cells = products + slot * products_of(projection) + row[None, :]
-            tl.store(cells, first, fed[None, :])
+            cells = products + slot * products_of(projection) + row
+            tl.store(cells, first, fed)
             if projection.pairing == "separate":
-                tl.store(cells + projection.columns, second, fed[None, :])
+                tl.store(cells + projection.columns, second, fed)
         else:
             factor = weigh(1.0, projection.weights, slot, live)
-            outputs = activate(first, second, projection, expert, column, block, factor)
-            n = column + tl.arange(0, block.columns)[None, :]
-            exists = below(n, projection.columns, block.columns)
-            tl.store(
-                mid + slot * projection.columns + n, narrow(outputs, mid.dtype.element_ty), exists
-            )
+            outputs = activate(first.T, second.T, projection, expert, column, block, factor)
+            mid.store(mid, outputs, expert, slot, 1, column, projection.columns)
 
 
 @triton.jit
@@ -107,21 +136,19 @@ def sum_slots(
     slot = token * slots.routing.top_k + lane
     expert, live = load_experts(slots.routing, slot, below(lane, slots.routing.top_k, slots.lanes))
     wanted = live & exists
-    stack = weight_pointers(slots.projection.stacks[0], expert, n, k)
     inputs = slots.mid + slot * depth + k
 
     # The first weights arrive while the up projection is still running.
     inside = below(k, depth, step)
-    tile = tl.load(stack, wanted & inside, 0.0, eviction_policy="evict_first")
+    tile = stream(slots.projection.stacks[0], depth, expert, n, wanted, 0, step)
     await_inputs(dependent_launch)
     products = tile.to(tl.float32) * tl.load(inputs, live & inside, 0.0).to(tl.float32)
     for start in tl.range(step, depth, step, loop_unroll_factor=slots.unroll):
         inside = below(start + k, depth, step)
-        offset = tl.cast(start, tl.int64) * slots.projection.stacks[0].strides[2]
-        tile = tl.load(stack + offset, wanted & inside, 0.0, eviction_policy="evict_first")
+        tile = stream(slots.projection.stacks[0], depth, expert, n, wanted, start, step)
         products += tile.to(tl.float32) * tl.load(inputs + start, live & inside, 0.0).to(tl.float32)
 
-    parts = tl.sum(products, 2, keep_dims=True)
+    parts = row_sums(products, slots.projection.stacks[0], slots.projection, expert, n, wanted)
     if slots.lora.add is not None:
         parts += slots.lora.add(slots, token, expert, slot, live, n, exists)
     parts = add_bias(parts, slots.projection.stacks[0], expert, n, wanted)
