@@ -11,11 +11,12 @@ from moefuse.ir.formats import OF_WEIGHTS, WHOLE, Format, blocks_in
 from moefuse.ir.layout import Layout
 
 
-def _working_dtype(format: Format, scale: torch.dtype | None, dtype: torch.dtype) -> torch.dtype:
+def _working_dtype(code: Code, scale: torch.dtype | None, dtype: torch.dtype, arch: int) -> torch.dtype:
     """Numbers of 16 bits are decoded in pairs, where they hold the codes and a tile's scales."""
     if dtype is torch.float16:
         return dtype if scale in (None, dtype, Code.FP8.dtype) else torch.float32
-    return dtype if format.code.per_byte == 2 else torch.float32
+    # bf16 has too few bits for INT8, and no instruction converts FP8 to it.
+    return torch.float32 if code.per_byte == 1 and code.is_native(arch) else dtype
 
 
 def coding(
@@ -26,7 +27,7 @@ def coding(
     arch: int,
     declare: Callable[[str], tuple[str | None, Layout | None]],
 ) -> str:
-    """For tiles of `step` weights along a row, in `dtype`. `declare` gives each other operand."""
+    """For tiles of `step` weights along a row, in a layer of `dtype`. `declare` gives each other operand."""
     (rows, depth), operands = size, {name: declare(name) for name in OF_WEIGHTS}
 
     def grid(name: str) -> str:
@@ -43,6 +44,7 @@ def coding(
     part_rows, blocks = rows // (1 + format.halves), blocks_in(depth, format.block_depth)
     scale = operands["scale"][1]
     assert scale
+    working = _working_dtype(format.code, scale.dtype if blocks > 1 else None, dtype, arch)
     return call(
         "Coding",
         decode="decode",
@@ -55,7 +57,6 @@ def coding(
         block_depth=format.block_depth,
         blocks=blocks,
         run=math.gcd(step, format.block_depth),
-        working=triton_dtype(_working_dtype(format, scale.dtype if blocks > 1 else None, dtype)),
-        dtype=triton_dtype(dtype),
+        working=triton_dtype(working),
         has_fp8=Code.FP8.is_native(arch),
     )

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import sympy
-import torch
 
 from moefuse.codegen.coding import coding
 from moefuse.codegen.launch import Kernel
@@ -16,7 +15,6 @@ from moefuse.ir.layout import Layout, Layouts, is_read_in_place
 from moefuse.ir.plan import Regime, Stage
 from moefuse.ir.sizes import T
 from moefuse.ir.spec import MoeSpec, Pairing, Weighing
-from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import Tactic, Tile
 
 
@@ -192,9 +190,8 @@ class Layer:
         def declare(part: str) -> tuple[str | None, Layout | None]:
             return self.tensor(entry, f"{name}_{part}"), self._layout(f"{name}_{part}")
 
-        dtype = torch.float32 if self.regime.schedule is Schedule.SLOT else self.spec.dtype
         size = self.spec.stack_size(name)
-        return coding(format, size, side.tile.depth, dtype, self.arch, declare)
+        return coding(format, size, side.tile.depth, self.spec.dtype, self.arch, declare)
 
     def _weight_descriptor(self, entry: Entry, side: Side, name: str) -> str:
         """The dimensions that `load_tma` expects, each as (size, stride, block)."""

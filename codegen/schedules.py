@@ -67,6 +67,12 @@ def generate(layer: Layer) -> list[Kernel]:
     return kernels
 
 
+def _sums_kept(layer: Layer, side: Side) -> int:
+    """For each row. A load along a row brings too many codes to keep a sum for each."""
+    along_rows = not layer.layouts[layer.name(side.stage)].transposed
+    return 1 if layer.spec.format_of(side.stage) and along_rows else side.tile.depth
+
+
 def _slot_up(layer: Layer, entry: Entry) -> Body:
     side = layer.up
     mid, result = (None, "products") if layer.spec.branches else activation_sink(layer, entry)
@@ -78,6 +84,7 @@ def _slot_up(layer: Layer, entry: Entry) -> Body:
         mid=mid,
         products=layer.tensor(entry, "products"),
         block=side.block,
+        kept=_sums_kept(layer, side),
         unroll=side.tile.stages,
     )
     grid = f"{layer.slots} * {side.column_blocks}"
@@ -95,6 +102,7 @@ def _slot_down(layer: Layer, entry: Entry) -> Body:
             lora=slot_expansion(part, entry, part.down),
             block=part.down.block,
             lanes=power_of_two(part.spec.top_k),
+            kept=_sums_kept(part, part.down),
             unroll=part.down.tile.stages,
         )
 

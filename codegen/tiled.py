@@ -4,7 +4,7 @@ from moefuse.codegen.branches import tile_expansion
 from moefuse.codegen.inputs import activation_sink, multiplied, slots_per_row
 from moefuse.codegen.layer import Body, Layer, Side
 from moefuse.codegen.module import Entry
-from moefuse.codegen.printer import call
+from moefuse.codegen.printer import call, triton_dtype
 from moefuse.ir.codes import Code
 from moefuse.ir.formats import WHOLE, blocks_in
 from moefuse.ir.strategy import Schedule
@@ -77,6 +77,7 @@ def _product(layer: Layer, entry: Entry, side: Side) -> str:
         unit=layer.tensor(entry, f"{side.stage}_input_scale") if is_fp4 else None,
         unit_stride=int(rounding.static_scales > 1),
         is_native=code.is_native(layer.arch) and suits_unit,
+        dtype=triton_dtype(layer.spec.dtype),
     )
 
 

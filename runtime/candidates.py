@@ -181,6 +181,6 @@ def families(case: AnyCase) -> list[Family]:
     options = case.plan.options
     # The two languages round an activation differently.
     target = case.default.target if options.batch_invariant else options.target
-    up, down = problems(case.plan.spec, case.layouts, case.gpu)
+    up, down = problems(case.plan.spec, case.layouts, case.regime, case.gpu)
     found = (family for source in SOURCES for family in source(case, up, down))
     return [_with_shrinks(each, case) for each in found if target in (None, each.base.target)]

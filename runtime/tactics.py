@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from moefuse.ir.device import Device
+from moefuse.ir.formats import BYTE_PRODUCT_BLOCK, Format
 from moefuse.ir.layout import ALIGNMENT, Layouts
 from moefuse.ir.plan import Regime
 from moefuse.ir.sizes import power_of_two
@@ -25,22 +26,37 @@ class Problem(NamedTuple):
     itemsize: int
     transposed: bool
     tma: bool  # descriptors can address the weights
+    format: Format | None = None
+    multiplies_codes: bool = False
+
+    @property
+    def per_byte(self) -> int:
+        return self.format.code.per_byte if self.format else 1
+
+    @property
+    def rescales(self) -> bool:
+        """Whether each step's products take scales, and so need registers of their own."""
+        if not (self.multiplies_codes and self.format and self.format.rounding):
+            return False
+        return BYTE_PRODUCT_BLOCK in (self.format.block_depth, self.format.rounding.block)
 
 
-def problems(spec: MoeSpec, layouts: Layouts, gpu: Device) -> tuple[Problem, Problem]:
-    itemsize = spec.dtype.itemsize
+def problems(spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device) -> tuple[Problem, Problem]:
+    itemsize, buffers = spec.dtype.itemsize, {buffer.name for buffer in regime.buffers}
 
     def problem(names: list[str], columns: int, depth: int, pairing: Pairing) -> Problem:
         stacks = [layouts[name] for name in names if name in layouts]
-        transposed = stacks[0].transposed
+        transposed, format = stacks[0].transposed, spec.format_of(names[0])
         tma = (
             gpu.has_tma
             and itemsize == 2
-            and stacks[0].dtype is spec.dtype
+            and format is None
             and all(stack.suits_tma(1 if transposed else 2) for stack in stacks)
             and not (transposed and pairing is Pairing.HALVES)
         )
-        return Problem(columns, depth, pairing.projections, itemsize, transposed, tma)
+        of_codes = bool(format) and f"{names[0]}_row_scales" in buffers
+        sizes = (columns, depth, pairing.projections, itemsize)
+        return Problem(*sizes, transposed, tma, format, of_codes)
 
     return (
         problem(["up", "gate"], spec.width, spec.hidden, spec.pairing),
@@ -166,7 +182,7 @@ def with_shared(
     }
     if regime.sharing is Sharing.FOLD:
         return replace(
-            tactic, shared=_folded(tactic, *problems(spec.shared, own, gpu), spec, regime)
+            tactic, shared=_folded(tactic, *problems(spec.shared, own, regime, gpu), spec, regime)
         )
     if regime.schedule is not Schedule.SLOT:
         schedule = Schedule.THIN if tokens <= 2 * MAX_THIN_ROWS else Schedule.WIDE
@@ -177,7 +193,7 @@ def with_shared(
 def _own_tactic(
     spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device, tokens: int, tf32: bool
 ) -> Tactic:
-    up, down = problems(spec, layouts, gpu)
+    up, down = problems(spec, layouts, regime, gpu)
     slots, dependent = tokens * spec.top_k, gpu.has_dependent_launch
     if regime.schedule is Schedule.SLOT:
         first, second = slot_tiles(up, down, spec.top_k, gpu)

@@ -80,14 +80,29 @@ def encode(value: tl.tensor, code: tl.constexpr, has_fp8: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def fp8_values(stored: tl.tensor, has_fp8: tl.constexpr) -> tl.tensor:
-    """In fp16, which holds them all."""
+def fp8_values(stored: tl.tensor, dtype: tl.constexpr, has_fp8: tl.constexpr) -> tl.tensor:
+    """Without `has_fp8`, as `fp4_values` does it."""
     if has_fp8 and not INTERPRETED:
-        return stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        return stored.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(dtype)
     else:
-        bits = stored.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000
-        small = bits.to(tl.float16, bitcast=True)
-        return small * 256 + small * 35072 * 0  # only the code of NaN overflows there
+        half: tl.constexpr = tl.float16 if dtype == tl.float32 else dtype
+        low: tl.constexpr = half.fp_mantissa_width - 3
+        bits = stored.to(tl.int8, bitcast=True).to(tl.int16) << low & (-0x8000 | 0x7F << low)
+        values = times(bits.to(half, bitcast=True), constant(2.0 ** (half.exponent_bias - 7), half))
+        # NaN's code has become 480, which alone overflows here.
+        probe = times(values, constant(2.0 ** (half.exponent_bias + 1) / 464, half))
+        return minus(values, times(probe, constant(0.0, half))).to(dtype)
+
+
+@triton.jit
+def and_or(words: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """Given two constants, the assembler would spend an instruction on each."""
+    if INTERPRETED:
+        return words & mask | other
+    else:
+        instruction: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+        operands = [words, mask, other]
+        return tl.inline_asm_elementwise(instruction, "=r,r,r,r", operands, tl.uint32, True, 1)
 
 
 @triton.jit
@@ -116,7 +131,7 @@ def fp4_values(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     words, ones = spaced(stored, dtype)
     low: tl.constexpr = dtype.fp_mantissa_width - 1
     top: tl.constexpr = dtype.primitive_bitwidth - 4
-    bits = (words << low & ones * (7 << low)) | (words << top & ones * (8 << top))
+    bits = and_or(words << low, ones * (7 << low), words << top & ones * (8 << top))
     return times(as_floats(bits, dtype), constant(2.0 ** (dtype.exponent_bias - 1), dtype))
 
 
@@ -124,7 +139,7 @@ def fp4_values(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def integer_values(
     stored: tl.tensor, zero: tl.tensor, code: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """code - zero, with no conversion instruction. `zero` is a whole number in fp32.
+    """code - zero, with no conversion instruction. `zero` is an int32.
 
     The code becomes the last bits of a float whose step is 1.
     """
@@ -132,8 +147,9 @@ def integer_values(
     exponent: tl.constexpr = (dtype.exponent_bias + last) << last
     if code == "int4":
         words, ones = spaced(stored, dtype)
-        shifted = as_floats(words & ones * 15 | ones * exponent, dtype)
+        shifted = as_floats(and_or(words, ones * 15, ones * exponent), dtype)
     else:
         bits = stored.to(tl.uint8, bitcast=True).to(tl.uint32 if last > 15 else tl.uint16)
         shifted, zero = (bits ^ (exponent | 128)).to(dtype, bitcast=True), zero + 128
-    return minus(shifted, spread(narrow(zero + (1 << last), dtype), shifted))
+    offset = (zero + 0x4B400000).to(tl.float32, bitcast=True) - (WHOLE_NUMBERS - (1 << last))
+    return minus(shifted, spread(narrow(offset, dtype), shifted))

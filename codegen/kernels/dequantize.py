@@ -37,7 +37,6 @@ class Coding(NamedTuple):
     blocks: tl.constexpr  # along a row
     run: tl.constexpr  # weights of a tile's row that are sure to share a block
     working: tl.constexpr  # the dtype in which it decodes
-    dtype: tl.constexpr  # and that of the result
     has_fp8: tl.constexpr
 
 
@@ -78,7 +77,7 @@ def load_grid(
 def scale_values(stored: tl.tensor, coding: Coding) -> tl.tensor:
     """In fp32."""
     if coding.scale.kind == "e4m3":
-        return fp8_values(stored, coding.has_fp8).to(tl.float32)
+        return fp8_values(stored, tl.float32, coding.has_fp8)
     elif coding.scale.kind == "e8m0":
         return tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:
@@ -99,22 +98,21 @@ def decode(
     if coding.code == "fp4":
         tile = fp4_values(stored, coding.working)
     elif coding.code == "fp8":
-        tile = fp8_values(stored, coding.has_fp8).to(coding.working)
-    elif coding.zero.data is None:
-        middle = tl.full([1], 8 if coding.code == "int4" else 0, tl.float32)
-        tile = integer_values(stored, middle, coding.code, coding.working)
+        tile = fp8_values(stored, coding.working, coding.has_fp8)
     else:
-        zero = load_grid(coding.zero, coding, expert, row, exists, start, step)
+        middle = tl.full([1], 8 if coding.code == "int4" else 0, tl.int32)
+        zero = middle
+        if coding.zero.data is not None:
+            zero = load_grid(coding.zero, coding, expert, row, exists, start, step)
         if zero.dtype.is_int():
-            tile = integer_values(stored, zero.to(tl.float32), coding.code, coding.working)
+            tile = integer_values(stored, zero.to(tl.int32), coding.code, coding.working)
         else:
-            middle = tl.full([1], 8 if coding.code == "int4" else 0, tl.float32)
             tile = integer_values(stored, middle, coding.code, coding.working)
             tile = minus(tile, spread(narrow(zero.to(tl.float32) - middle, coding.working), tile))
     if coding.blocks > 1:
         scales = load_grid(coding.scale, coding, expert, row, exists, start, step)
         tile = times(tile, spread(narrow(scale_values(scales, coding), coding.working), tile))
-    return narrow(tile, coding.dtype) if coding.dtype != coding.working else tile
+    return tile
 
 
 @triton.jit

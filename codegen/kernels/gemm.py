@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from moefuse.codegen.kernels.basics import Programs, await_inputs, multiply_add
+from moefuse.codegen.kernels.basics import Programs, await_inputs, multiply_add, narrow
 from moefuse.codegen.kernels.projection import Block, Projection, Weights, activate, decoded, weight_rows
 from moefuse.codegen.kernels.routing import weigh
 from moefuse.codegen.kernels.rows import Sink, Source, load_rows, locate_rows
@@ -72,6 +72,8 @@ def add_products(
     stored = stack.load(stack, gemm.projection, job.expert, job.column, start, gemm.block)
     row, exists = weight_rows(gemm.projection, job.column, gemm.block)
     tile = decoded(stack, stored, job.expert, row[:, None], exists[:, None], start)
+    if tile.dtype != inputs.dtype:
+        tile = narrow(tile, inputs.dtype)
     return accumulate(sums, inputs, tile, thin, gemm.precision)
 
 

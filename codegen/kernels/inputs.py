@@ -199,6 +199,6 @@ def adopt_inputs(
     if how.decoded is not None:
         k = column + tl.arange(0, patch.columns)[None, :]
         codes = tl.load(x + row * how.depth + k, live & below(k, how.depth, patch.columns), 0)
-        numbers = fp8_values(codes, how.has_fp8).to(tl.float32) * spread(scales, codes)
+        numbers = fp8_values(codes, tl.float32, how.has_fp8) * spread(scales, codes)
         values = narrow(numbers, how.decoded.dtype.element_ty)
         store_patch(how.decoded, values, row, live, column, how.depth)

@@ -24,7 +24,8 @@ class CodeProduct(NamedTuple):
     blocks: tl.constexpr
     unit: tl.tensor  # of FP4's row scales
     unit_stride: tl.constexpr  # from one expert to the next
-    is_native: tl.constexpr  # else the codes are widened, for a GPU that the plan was not made for
+    is_native: tl.constexpr  # else the codes are widened, as on a GPU that the plan is not for
+    dtype: tl.constexpr  # to which FP4 is widened
 
 
 @triton.jit
@@ -50,7 +51,7 @@ def add_byte_products(
             inputs = inputs.to(tl.float8e4nv, bitcast=True)
             tile = tile.to(tl.float8e4nv, bitcast=True)
         else:
-            inputs, tile = fp8_values(inputs, False), fp8_values(tile, False)
+            inputs, tile = fp8_values(inputs, tl.float16, False), fp8_values(tile, tl.float16, False)
     if stack.coding.blocks * gemm.product.blocks == 1:
         return accumulate(sums, inputs, tile, thin, gemm.precision)
     else:
@@ -79,7 +80,7 @@ def multiply_add_fp4(
 @triton.jit
 def fp4_tile(stored: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     values = fp4_values(stored, tl.float32)
-    return narrow(values * spread(scales.to(tl.float32), values), dtype)
+    return narrow(values * spread(scales, values), dtype)
 
 
 @triton.jit
@@ -114,8 +115,9 @@ def add_fp4_products(
             by_weight = tl.full([1, 1], 1.0, tl.float32)  # `row_factors` has it
         else:
             by_weight = scale_values(by_weight, stack.coding)
-        inputs = fp4_tile(inputs, fp8_values(by_input, stack.coding.has_fp8), stack.coding.dtype)
-        tile = fp4_tile(tile, by_weight, stack.coding.dtype)
+        by_input = fp8_values(by_input, tl.float32, stack.coding.has_fp8)
+        inputs = fp4_tile(inputs, by_input, gemm.product.dtype)
+        tile = fp4_tile(tile, by_weight, gemm.product.dtype)
         return accumulate(sums, inputs, tile, thin, gemm.precision)
     elif thin:
         return multiply_add_fp4(tile, by_weight, inputs, by_input, sums)

@@ -31,6 +31,7 @@ class Slots(NamedTuple):
     lora: tl.tuple  # NoLora or SlotExpansion
     block: Block
     lanes: tl.constexpr  # top_k, rounded up to a power of two
+    kept: tl.constexpr  # sums for each row of weights
     unroll: tl.constexpr
 
 
@@ -62,6 +63,13 @@ def stream(
 
 
 @triton.jit
+def step_products(tile: tl.tensor, inputs: tl.tensor, kept: tl.constexpr) -> tl.tensor:
+    """A row keeps a sum for each place in the step, or else just one."""
+    products = tile.to(tl.float32) * inputs.to(tl.float32)
+    return tl.sum(products, -1, keep_dims=True) if kept == 1 else products
+
+
+@triton.jit
 def row_sums(
     products: tl.tensor,
     stack: Weights,
@@ -85,6 +93,7 @@ def slot_up(
     mid: Sink,
     products: tl.tensor,
     block: Block,
+    kept: tl.constexpr,
     unroll: tl.constexpr,
     programs: Programs,
     dependent_launch: tl.constexpr,
@@ -101,16 +110,16 @@ def slot_up(
         token = x + slot // slots_per_row * depth
         row, fed = weight_rows(projection, column, block)
         row, fed = row[:, None], fed[:, None]
-        first = tl.zeros([block.weight_rows, block.depth], tl.float32)
+        first = tl.zeros([block.weight_rows, kept], tl.float32)
         second = first
         for start in tl.range(0, depth, block.depth, loop_unroll_factor=unroll):
             k = start + tl.arange(0, block.depth)[None, :]
-            inputs = tl.load(token + k, below(k, depth, block.depth), 0.0).to(tl.float32)
+            inputs = tl.load(token + k, below(k, depth, block.depth), 0.0)
             tile = stream(projection.stacks[0], depth, expert, row, fed, start, block.depth)
-            first += inputs * tile.to(tl.float32)
+            first += step_products(tile, inputs, kept)
             if projection.pairing == "separate":
                 tile = stream(projection.stacks[1], depth, expert, row, fed, start, block.depth)
-                second += inputs * tile.to(tl.float32)
+                second += step_products(tile, inputs, kept)
         first = row_sums(first, projection.stacks[0], projection, expert, row, fed)
         second = row_sums(second, projection.stacks[-1], projection, expert, row, fed)
         if products is not None:
@@ -142,11 +151,12 @@ def sum_slots(
     inside = below(k, depth, step)
     tile = stream(slots.projection.stacks[0], depth, expert, n, wanted, 0, step)
     await_inputs(dependent_launch)
-    products = tile.to(tl.float32) * tl.load(inputs, live & inside, 0.0).to(tl.float32)
+    products = step_products(tile, tl.load(inputs, live & inside, 0.0), slots.kept)
     for start in tl.range(step, depth, step, loop_unroll_factor=slots.unroll):
         inside = below(start + k, depth, step)
         tile = stream(slots.projection.stacks[0], depth, expert, n, wanted, start, step)
-        products += tile.to(tl.float32) * tl.load(inputs + start, live & inside, 0.0).to(tl.float32)
+        numbers = tl.load(inputs + start, live & inside, 0.0)
+        products += step_products(tile, numbers, slots.kept)
 
     parts = row_sums(products, slots.projection.stacks[0], slots.projection, expert, n, wanted)
     if slots.lora.add is not None:
