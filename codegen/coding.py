@@ -11,7 +11,9 @@ from moefuse.ir.formats import OF_WEIGHTS, WHOLE, Format, blocks_in
 from moefuse.ir.layout import Layout
 
 
-def _working_dtype(code: Code, scale: torch.dtype | None, dtype: torch.dtype, arch: int) -> torch.dtype:
+def _working_dtype(
+    code: Code, scale: torch.dtype | None, dtype: torch.dtype, arch: int
+) -> torch.dtype:
     """Numbers of 16 bits are decoded in pairs, where they hold the codes and a tile's scales."""
     if dtype is torch.float16:
         return dtype if scale in (None, dtype, Code.FP8.dtype) else torch.float32
@@ -27,7 +29,7 @@ def coding(
     arch: int,
     declare: Callable[[str], tuple[str | None, Layout | None]],
 ) -> str:
-    """For tiles of `step` weights along a row, in a layer of `dtype`. `declare` gives each other operand."""
+    """For tiles `step` deep, in a layer of `dtype`. `declare` gives the operands beside codes."""
     (rows, depth), operands = size, {name: declare(name) for name in OF_WEIGHTS}
 
     def grid(name: str) -> str:
@@ -39,7 +41,9 @@ def coding(
         elif layout and name == "global_scale" and format.global_scales == 1:
             strides = (layout.strides[0], 0)
         swizzled = format.swizzled and name == "scale"
-        return call("Grid", data=data, strides=strides, kind=kind and quoted(kind), swizzled=swizzled)
+        return call(
+            "Grid", data=data, strides=strides, kind=kind and quoted(kind), swizzled=swizzled
+        )
 
     part_rows, blocks = rows // (1 + format.halves), blocks_in(depth, format.block_depth)
     scale = operands["scale"][1]

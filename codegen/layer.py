@@ -251,8 +251,10 @@ class Layer:
             shape = tuple(int(sympy.S(size).subs(T, EXAMPLE_TOKENS)) for size in sizes)
             if is_read_in_place(name):
                 examples[name] = f"random_tensor({shape}, {self.layouts[name].strides}, {dtype})"
-            elif name.endswith("_ranks"):
-                examples[name] = f"torch.ones({shape[0]}, dtype={dtype})"
+            elif name.endswith(("_ranks", "_scale")):
+                examples[name] = f"torch.ones({shape}, dtype={dtype})"
+            elif dtype.itemsize == 1 and name != result:
+                examples[name] = f"torch.randint(64, {shape}, dtype=torch.uint8).view({dtype})"
             else:
                 fill = "randn" if dtype.is_floating_point and name != result else "zeros"
                 examples[name] = f"torch.{fill}({shape}, dtype={dtype})"

@@ -6,7 +6,7 @@ from moefuse.codegen.layer import Body, Layer, Side
 from moefuse.codegen.module import Entry
 from moefuse.codegen.printer import call, triton_dtype
 from moefuse.ir.codes import Code
-from moefuse.ir.formats import WHOLE, blocks_in
+from moefuse.ir.formats import FP4_INPUT_BLOCK, WHOLE, blocks_in
 from moefuse.ir.strategy import Schedule
 from moefuse.ir.tactic import MAX_THIN_ROWS
 
@@ -54,6 +54,19 @@ def tiled_down(layer: Layer, entry: Entry) -> Body:
     return _grouped_gemm(layer, entry, side, source, sink, result)
 
 
+def _is_thin(layer: Layer) -> bool:
+    if layer.is_shared:
+        return layer.tactic.rows <= MAX_THIN_ROWS
+    return layer.regime.schedule is Schedule.THIN
+
+
+def _suits_scaled_dot(layer: Layer, side: Side) -> bool:
+    """Blackwell's takes scales in FP8, and a left operand of at least 128 rows."""
+    left = side.weight_rows if _is_thin(layer) else layer.tactic.rows
+    scales = {layer.layouts[f"{stack}_scale"].dtype for stack in side.stacks}
+    return scales == {Code.FP8.dtype} and left >= 128 and side.depth > FP4_INPUT_BLOCK
+
+
 def _product(layer: Layer, entry: Entry, side: Side) -> str:
     format, of_values = layer.spec.format_of(side.stage), {"per_byte": 1, "sums": "tl.float32"}
     if format is None:
@@ -63,8 +76,6 @@ def _product(layer: Layer, entry: Entry, side: Side) -> str:
     code, rounding = format.code, format.rounding
     blocks, is_fp4 = blocks_in(side.depth, rounding.block), code is Code.FP4
     has_one_scale = blocks * blocks_in(side.depth, format.block_depth) == 1
-    scale_dtypes = {layer.layouts[f"{stack}_scale"].dtype for stack in side.stacks}
-    suits_unit = not is_fp4 or (scale_dtypes == {Code.FP8.dtype} and blocks > 1)
     return call(
         "CodeProduct",
         add="add_fp4_products" if is_fp4 else "add_byte_products",
@@ -76,7 +87,7 @@ def _product(layer: Layer, entry: Entry, side: Side) -> str:
         blocks=blocks,
         unit=layer.tensor(entry, f"{side.stage}_input_scale") if is_fp4 else None,
         unit_stride=int(rounding.static_scales > 1),
-        is_native=code.is_native(layer.arch) and suits_unit,
+        is_native=code.is_native(layer.arch) and (not is_fp4 or _suits_scaled_dot(layer, side)),
         dtype=triton_dtype(layer.spec.dtype),
     )
 
@@ -100,7 +111,7 @@ def _grouped_gemm(
         tiles=layer.tensor(entry, "tiles"),
         tokens=entry.integer("tokens", "tokens") if layer.is_shared else None,
         rows=rows,
-        thin=rows <= MAX_THIN_ROWS if layer.is_shared else layer.regime.schedule is Schedule.THIN,
+        thin=_is_thin(layer),
         tail=tile.tail,
         persistent=bool(tile.persistent),
     )

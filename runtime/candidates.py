@@ -18,6 +18,7 @@ from moefuse.runtime.tactics import (
     fit,
     may_persist,
     problems,
+    quantized_tile,
     slot_tiles,
 )
 
@@ -28,9 +29,13 @@ SLOT_UP = [(1, 1024, 4, 8), (1, 1024, 2, 8), (1, 2048, 4, 8), (2, 1024, 4, 8), (
 SLOT_DOWN = [(2, 256, 4, 8), (1, 1024, 4, 8), (2, 128, 2, 8), (2, 1024, 8, 8), (4, 256, 4, 8),
              (8, 256, 8, 8)]
 SLOT_TRANSPOSED = [(16, 128, 4, 4), (16, 64, 8, 8), (16, 256, 8, 4), (32, 64, 4, 8), (64, 64, 4, 4)]
+SLOT_CODES = [(2, 1024, 1, 2), (2, 512, 1, 4), (4, 1024, 2, 2), (4, 1024, 4, 2), (2, 256, 1, 4),
+              (4, 256, 2, 4), (2, 128, 1, 8)]
 # (weight rows, depth, warps, stages)
 THIN = [(64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 4, 3), (128, 64, 4, 4), (128, 64, 4, 3)]
 WIDE = [(256, 64, 8, 4), (256, 64, 8, 3), (128, 64, 8, 3), (128, 64, 4, 3)]
+THIN_CODES = [(64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 4, 3), (256, 128, 8, 3)]
+WIDE_CODES = [(128, 128, 8, 4), (128, 64, 8, 4), (256, 128, 8, 3), (256, 64, 8, 3)]
 FLOAT32 = [(64, 32, 4, 3), (64, 32, 8, 3), (128, 32, 4, 3), (128, 32, 8, 3), (64, 64, 4, 3)]
 # fmt: on
 
@@ -71,7 +76,7 @@ def _triton_slot(case: Case, up: Problem, down: Problem) -> Iterator[Family]:
         return
 
     def tiles(sizes: list[tuple[int, int, int, int]], problem: Problem) -> list[Tile]:
-        sizes = SLOT_TRANSPOSED if problem.transposed else sizes
+        sizes = SLOT_TRANSPOSED if problem.transposed else SLOT_CODES if problem.format else sizes
         return [deepest_needed(Tile(*each), problem) for each in sizes]
 
     first, second = slot_tiles(up, down, case.plan.spec.top_k, case.gpu)
@@ -106,6 +111,9 @@ def _cuda_slot(case: Case, up: Problem, down: Problem) -> Iterator[Family]:
 def _grouped_gemm_tiles(case: Case, problem: Problem, rows: int, persists: bool) -> list[Tile]:
     if problem.itemsize == 4:
         tiles = [Tile(*each) for each in FLOAT32]
+    elif problem.format:
+        sizes = THIN_CODES if case.regime.schedule is Schedule.THIN else WIDE_CODES
+        tiles = [quantized_tile(problem, rows), *(Tile(*each) for each in sizes)]
     elif case.regime.schedule is Schedule.THIN:
         tiles = [Tile(*each, tma=rows == 64) for each in THIN]
     else:
@@ -120,7 +128,7 @@ def _triton_tiled(case: Case, up: Problem, down: Problem) -> Iterator[Family]:
     heights = {
         Schedule.SLOT: (),
         Schedule.THIN: (16, 32, 64),
-        Schedule.WIDE: (128,) if up.itemsize == 2 else (64, 128),
+        Schedule.WIDE: (128,) if up.itemsize == 2 and not up.format else (64, 128),
     }
     many = case.tokens * case.plan.spec.top_k > MANY_SLOTS
     dependent = case.gpu.has_dependent_launch and not many

@@ -1,8 +1,10 @@
 """Default tiles, from the shape of the work and the size of the GPU."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from moefuse.ir.codes import Code
 from moefuse.ir.device import Device
 from moefuse.ir.formats import BYTE_PRODUCT_BLOCK, Format
 from moefuse.ir.layout import ALIGNMENT, Layouts
@@ -14,7 +16,8 @@ from moefuse.ir.tactic import MAX_THIN_ROWS, MIN_TILE_ROWS, Tactic, Tile
 
 # Past this, a launch to count the slots pays for itself, and dependent launches no longer do.
 MANY_SLOTS = 4096
-MIN_DOT = 16  # the least size of each dimension of a Triton dot
+MIN_DOT = 16  # the least size of each dimension of a Triton dot, and twice that deep for bytes
+WARP_CODES = 4096  # in one step of a slot kernel
 
 
 class Problem(NamedTuple):
@@ -28,10 +31,16 @@ class Problem(NamedTuple):
     tma: bool  # descriptors can address the weights
     format: Format | None = None
     multiplies_codes: bool = False
+    is_native: bool = True  # this GPU can do that, which a plan for another does not show
+    rounded_block: int = 0  # so many of its outputs share a scale, as the next one's inputs
 
     @property
-    def per_byte(self) -> int:
-        return self.format.code.per_byte if self.format else 1
+    def multiplies_fp4(self) -> bool:
+        return self.multiplies_codes and self.weight_bytes < 1
+
+    @property
+    def weight_bytes(self) -> float:
+        return 1 / self.format.code.per_byte if self.format else self.itemsize
 
     @property
     def rescales(self) -> bool:
@@ -41,7 +50,9 @@ class Problem(NamedTuple):
         return BYTE_PRODUCT_BLOCK in (self.format.block_depth, self.format.rounding.block)
 
 
-def problems(spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device) -> tuple[Problem, Problem]:
+def problems(
+    spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device
+) -> tuple[Problem, Problem]:
     itemsize, buffers = spec.dtype.itemsize, {buffer.name for buffer in regime.buffers}
 
     def problem(names: list[str], columns: int, depth: int, pairing: Pairing) -> Problem:
@@ -56,10 +67,17 @@ def problems(spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device) -> tu
         )
         of_codes = bool(format) and f"{names[0]}_row_scales" in buffers
         sizes = (columns, depth, pairing.projections, itemsize)
-        return Problem(*sizes, transposed, tma, format, of_codes)
+        is_native = not format or format.code.is_native(gpu.arch)
+        if format and format.code is Code.FP4:
+            is_native &= layouts[f"{names[0]}_scale"].dtype is Code.FP8.dtype
+        return Problem(*sizes, transposed, tma, format, of_codes, is_native)
 
+    rounding = spec.down_format.rounding if spec.down_format else None
+    block = max(0, rounding.block) if rounding and not spec.lora_lanes(down=True) else 0
     return (
-        problem(["up", "gate"], spec.width, spec.hidden, spec.pairing),
+        problem(["up", "gate"], spec.width, spec.hidden, spec.pairing)._replace(
+            rounded_block=block
+        ),
         problem(["down"], spec.out_features, spec.width, Pairing.NONE),
     )
 
@@ -75,6 +93,12 @@ def slot_tiles(up: Problem, down: Problem, top_k: int, gpu: Device) -> tuple[Til
     columns = min(65536 / (lanes * down.depth), down.columns / gpu.processors)
     depth = max(16, 2048 // lanes)
     second = Tile(power_of_two_within(columns, 4), depth, 4 if depth <= 256 else 8, stages=8)
+    # One warp needs no barrier to bring the inputs into the order of the codes.
+    if up.format:
+        first = Tile(4 // up.inputs, WARP_CODES // 4, warps=1, stages=2)
+    if down.format:
+        depth = max(32, WARP_CODES // 2 // lanes)
+        second = Tile(2, depth, warps=2 * lanes * depth // WARP_CODES, stages=4)
     if up.transposed:
         first = Tile(16, 128, warps=4, stages=4)
     if down.transposed:
@@ -91,21 +115,32 @@ def deepest_needed(tile: Tile, problem: Problem) -> Tile:
 
 def shared_bytes(tile: Tile, problem: Problem, rows: int) -> int:
     """The pipeline's buffers, and in a persistent kernel the one that stages the output."""
-    pipeline = tile.stages * (rows + tile.columns * problem.inputs) * tile.depth
+    weight_rows, size = tile.columns * problem.inputs, problem.itemsize
+    input_bytes = problem.weight_bytes if problem.multiplies_codes else size
+    line = tile.stages * (rows * input_bytes + weight_rows * problem.weight_bytes)
+    if format := problem.format:
+        scales = max(0, 4 * (1 + format.zeros) / format.block_depth)
+        line += tile.stages * weight_rows * scales
+        if not problem.multiplies_codes:
+            line += weight_rows * size  # the decoded tile may pass through it
+        elif problem.transposed or not problem.is_native:
+            line += (rows + weight_rows) * size
     staging = rows * tile.columns // 2 if tile.persistent else 0
-    return (pipeline + staging) * problem.itemsize + 1024
+    return math.ceil(line * tile.depth) + staging * size + 1024
 
 
 def fit(tile: Tile, problem: Problem, rows: int, gpu: Device) -> Tile:
     """Cut a tile, whose columns count weight rows, down to the problem and to the GPU."""
+    least = MIN_DOT * (round(2 / problem.weight_bytes) if problem.multiplies_codes else 1)
+    most = BYTE_PRODUCT_BLOCK if problem.rescales else tile.depth
     tile = replace(
         tile,
         columns=max(MIN_DOT, min(tile.columns // problem.inputs, power_of_two(problem.columns))),
-        depth=max(MIN_DOT, min(tile.depth, power_of_two(problem.depth))),
+        depth=max(least, min(tile.depth, most, power_of_two(problem.depth))),
         tma=tile.tma and problem.tma,
     )
     while shared_bytes(tile, problem, rows) > gpu.shared_bytes:
-        if tile.stages > 3:
+        if tile.stages > 3 or tile.depth == least:
             tile = replace(tile, stages=tile.stages - 1)
         else:
             tile = replace(tile, depth=tile.depth // 2)
@@ -143,20 +178,42 @@ def _wide_tiles(
     return rows, tile, tile
 
 
-def _folded(tactic: Tactic, up: Problem, down: Problem, spec: MoeSpec, regime: Regime) -> Tactic:
+def quantized_tile(problem: Problem, rows: int) -> Tile:
+    """Its columns count weight rows."""
+    is_thin = rows <= MAX_THIN_ROWS
+    if problem.multiplies_fp4:  # Blackwell's scaled products take 128 rows of each stack
+        return Tile(128 * problem.inputs if is_thin else 128, 256, warps=8, stages=3)
+    if problem.multiplies_codes:
+        tile = Tile(64, 256, 4, 4) if rows < MAX_THIN_ROWS else Tile(128, 128, rows // 16, 4)
+    else:
+        tile = Tile(64, 128, 4, 4) if rows < MAX_THIN_ROWS else Tile(128, 64, rows // 16, 4)
+    covering = problem.rounded_block * problem.inputs
+    return replace(tile, columns=covering, warps=8) if is_thin and covering > tile.columns else tile
+
+
+def _folded(
+    tactic: Tactic, up: Problem, down: Problem, spec: MoeSpec, regime: Regime, gpu: Device
+) -> Tactic:
     """A shared expert's tiles within the launches of `tactic`."""
     if regime.schedule is Schedule.SLOT:
         # The program that owns some columns takes them for every expert.
         depth = min(tactic.down.depth * power_of_two(spec.top_k), power_of_two(down.depth))
         first = deepest_needed(Tile(2 // up.inputs, 1024, stages=8), up)
-        same_kind = up.inputs == spec.pairing.projections
+        same_kind = up.inputs == spec.pairing.projections and not spec.up_format
+        if spec.down_format:  # tiles of codes are deep, and have few warps
+            depth = min(depth, 512 * tactic.down.warps)
+        if spec.up_format:
+            first = replace(first, depth=min(first.depth, 512 * tactic.up.warps))
         return replace(
             tactic, up=tactic.up if same_kind else first, down=replace(tactic.down, depth=depth)
         )
 
     def like(tile: Tile, problem: Problem, inputs: int) -> Tile:
         columns = max(MIN_DOT, tile.columns * inputs // problem.inputs)
-        return replace(tile, columns=columns, tma=tile.tma and problem.tma, persistent=0)
+        tile = replace(tile, columns=columns, tma=tile.tma and problem.tma, persistent=0)
+        while spec.is_quantized and shared_bytes(tile, problem, tactic.rows) > gpu.shared_bytes:
+            tile = replace(tile, depth=tile.depth // 2)  # dense weights take more room
+        return tile
 
     first = like(tactic.up, up, spec.pairing.projections)
     return replace(tactic, up=first, down=like(tactic.down, down, 1))
@@ -182,7 +239,8 @@ def with_shared(
     }
     if regime.sharing is Sharing.FOLD:
         return replace(
-            tactic, shared=_folded(tactic, *problems(spec.shared, own, regime, gpu), spec, regime)
+            tactic,
+            shared=_folded(tactic, *problems(spec.shared, own, regime, gpu), spec, regime, gpu),
         )
     if regime.schedule is not Schedule.SLOT:
         schedule = Schedule.THIN if tokens <= 2 * MAX_THIN_ROWS else Schedule.WIDE
@@ -197,7 +255,7 @@ def _own_tactic(
     slots, dependent = tokens * spec.top_k, gpu.has_dependent_launch
     if regime.schedule is Schedule.SLOT:
         first, second = slot_tiles(up, down, spec.top_k, gpu)
-        if spec.lora_lanes(down=True) and second.depth >= max(2, down.depth):
+        if spec.lora_lanes(down=True) and not down.format and second.depth >= max(2, down.depth):
             # Short programs end by waiting for their factors, so more of them must fit at once.
             second = replace(second, depth=second.depth // 2)
         return Tactic(first, second, dependent_launch=dependent)
@@ -205,6 +263,10 @@ def _own_tactic(
         rows, first, second = _thin_tiles(up, down, slots / spec.experts)
     else:
         rows, first, second = _wide_tiles(down, slots / spec.experts, regime, gpu)
+    if up.format and up.rounded_block == BYTE_PRODUCT_BLOCK:
+        rows = min(rows, MAX_THIN_ROWS)  # which leaves registers for a whole block of outputs
+    first = quantized_tile(up, rows) if up.format else first
+    second = quantized_tile(down, rows) if down.format else second
     if up.itemsize == 4:
         rows = rows if tf32 else min(rows, 64)
         first = second = Tile(128 if tf32 else 64, 32, 8 if rows > 64 else 4, 3)

@@ -7,7 +7,12 @@ def random_tensor(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 ) -> torch.Tensor:
     extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return torch.randn(extent, dtype=dtype).mul_(shape[-1] ** -0.5).as_strided(shape, strides)
+    if dtype.itemsize > 1:
+        return torch.randn(extent, dtype=dtype).mul_(shape[-1] ** -0.5).as_strided(shape, strides)
+    # As codes, scales or zero points of any kind, these bytes are modest numbers.
+    return (
+        torch.randint(112, 120, (extent,), dtype=torch.uint8).view(dtype).as_strided(shape, strides)
+    )
 
 
 def sorted_routing(ids: torch.Tensor, experts: int, rows: int) -> dict[str, torch.Tensor]:

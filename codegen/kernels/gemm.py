@@ -6,7 +6,14 @@ import triton
 import triton.language as tl
 
 from moefuse.codegen.kernels.basics import Programs, await_inputs, multiply_add, narrow
-from moefuse.codegen.kernels.projection import Block, Projection, Weights, activate, decoded, weight_rows
+from moefuse.codegen.kernels.projection import (
+    Block,
+    Projection,
+    Weights,
+    activate,
+    decoded,
+    weight_rows,
+)
 from moefuse.codegen.kernels.routing import weigh
 from moefuse.codegen.kernels.rows import Sink, Source, load_rows, locate_rows
 from moefuse.codegen.kernels.sort import load_tile
@@ -29,7 +36,7 @@ class Job(NamedTuple):
 
 class Gemm(NamedTuple):
     source: Source
-    product: Product
+    product: tl.tuple  # Product or CodeProduct
     projection: Projection
     lora: tl.tuple  # NoLora or TileExpansion
     sink: Sink

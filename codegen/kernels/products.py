@@ -51,7 +51,10 @@ def add_byte_products(
             inputs = inputs.to(tl.float8e4nv, bitcast=True)
             tile = tile.to(tl.float8e4nv, bitcast=True)
         else:
-            inputs, tile = fp8_values(inputs, tl.float16, False), fp8_values(tile, tl.float16, False)
+            inputs, tile = (
+                fp8_values(inputs, tl.float16, False),
+                fp8_values(tile, tl.float16, False),
+            )
     if stack.coding.blocks * gemm.product.blocks == 1:
         return accumulate(sums, inputs, tile, thin, gemm.precision)
     else:

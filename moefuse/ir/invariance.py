@@ -26,7 +26,8 @@ def tiles_agree(spec: MoeSpec, gpu: Device) -> bool:
         for part in (spec, spec.shared)
         if part
     )
-    return tensor_cores_agree(spec.dtype, gpu) and not may_fold_bias
+    # With quantised weights, a tile's depth decides where sums are scaled and rounded.
+    return tensor_cores_agree(spec.dtype, gpu) and not (may_fold_bias or spec.is_quantized)
 
 
 def token_by_token(

@@ -22,6 +22,11 @@ FORMATS = {
 INPUT_FORMATS = ("int8", "fp8", "nvfp4")
 STORAGE = {name: Code(code).dtype for name, (code, _) in FORMATS.items()}
 PER_BYTE = {name: Code(code).per_byte for name, (code, _) in FORMATS.items()}
+SHAPES = {
+    "global_scale": "[E] or [E, 2]",
+    "smoothing": "[depth] or [E, depth]",
+    "input_scale": "[] or [E]",
+}
 
 
 class Quantized(NamedTuple):
@@ -145,6 +150,17 @@ def check_kinds(name: str, stack: Quantized) -> None:
         value = getattr(stack, field)
         if not isinstance(value, Tensor) and (value is not None or field in ("codes", "scale")):
             raise TypeError(f"{name}.{field} must be a tensor, got {type(value).__name__}")
+        if field in SHAPES and value is not None and not (value.dim() <= 2 and value.numel()):
+            raise ValueError(f"{name}.{field} must be {SHAPES[field]}, got {list(value.shape)}")
+    if stack.smoothing is not None and stack.smoothing.dim() == 0:
+        raise ValueError(f"{name}.smoothing must be {SHAPES['smoothing']}, got []")
+    if not isinstance(stack.input_block, int | torch.SymInt | None):
+        raise TypeError(f"{name}.input_block must be an int, got {stack.input_block!r}")
+    if stack.format == "nvfp4" and stack.scale.dtype is torch.uint8:  # it would mean E8M0
+        raise TypeError(
+            f"{name}.scale must be a float for nvfp4, got torch.uint8: "
+            "if its bytes are E4M3, pass scale.view(torch.float8_e4m3fn)"
+        )
 
 
 class Packing(NamedTuple):
@@ -183,7 +199,8 @@ def packing_of(given: Operands[Any], is_transposed: bool, x_scale: Tensor | None
 def check_pair(gate: Any, up: Any) -> None:
     kinds = [format_fields(each) if isinstance(each, Quantized) else None for each in (gate, up)]
     if kinds[0] != kinds[1]:
-        raise ValueError(f"gate and up must have one format, got {kinds[0]} and {kinds[1]}")
+        first, second = (repr(read_format(each)) if each else "dense weights" for each in kinds)
+        raise ValueError(f"gate and up must have one format, got {first} and {second}")
     if kinds[0]:
         check_shared_inputs(gate, up)
 

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from moefuse.ir.branch import MAX_RANK
+from moefuse.ir.codes import E8M0_DTYPES, INT4_OFFSET, Code
 from moefuse.ir.layout import Layout, Layouts, is_read_in_place
 from moefuse.ir.linear import LinearPlan, LinearSpec
 from moefuse.ir.plan import Plan
+from moefuse.ir.spec import MoeSpec
 
 MAX_CALLS = 16
 ROTATED_BYTES = 2**30  # this many bytes of weights take turns, so that L2 holds few of them
@@ -21,7 +23,7 @@ class Samples:
         shapes = {n: each for n, each in plan.operand_shapes(1).items() if is_read_in_place(n)}
         size = sum(math.prod(shapes[name]) * layouts[name].dtype.itemsize for name in shapes)
         self._copies = [
-            {name: self._weights(shape, layouts[name]) for name, shape in shapes.items()}
+            {name: self._weights(name, shape, layouts[name]) for name, shape in shapes.items()}
             for _ in range(min(MAX_CALLS, math.ceil(ROTATED_BYTES / size)))
         ]
 
@@ -31,11 +33,38 @@ class Samples:
         tensor = torch.empty(shape, dtype=dtype, device=self.device)
         return tensor.normal_(mean, std, generator=self._generator)
 
-    def _weights(self, shape: tuple[int, ...], layout: Layout) -> Tensor:
+    def _weights(self, name: str, shape: tuple[int, ...], layout: Layout) -> Tensor:
         offset = int(not layout.aligned)
         last = sum((size - 1) * stride for size, stride in zip(shape, layout.strides, strict=True))
-        memory = self._normal((offset + last + 1,), layout.dtype, 0, shape[-1] ** -0.5)
+        length, spec = offset + last + 1, self.plan.spec
+        stack, _, part = name.partition("_")
+        format = (
+            spec.format_of(stack) if isinstance(spec, MoeSpec) and stack in spec.stacks else None
+        )
+        if format is None or part == "bias":
+            memory = self._normal((length,), layout.dtype, 0, shape[-1] ** -0.5)
+        elif part:
+            assert isinstance(spec, MoeSpec)
+            scale = 2 / format.code.largest * spec.stack_size(stack)[1] ** -0.5
+            memory = self._level(length, layout.dtype, part, scale)
+        else:
+            memory = self._codes(length, format.code)
         return memory.as_strided(shape, layout.strides, offset)
+
+    def _codes(self, length: int, code: Code) -> Tensor:
+        memory = torch.empty(length, dtype=torch.uint8, device=self.device)
+        memory.random_(256, generator=self._generator)
+        return (memory.bitwise_and_(0xFE) if code is Code.FP8 else memory).view(
+            code.dtype
+        )  # no NaN
+
+    def _level(self, length: int, dtype: torch.dtype, part: str, scale: float) -> Tensor:
+        """Scales or zero points that differ a little, so that a wrong one shows."""
+        typical = {"scale": scale, "zero": INT4_OFFSET, "global_scale": 1}[part]
+        values = self._normal((length,), torch.float32, typical, typical / 8)
+        if part == "scale" and dtype in E8M0_DTYPES:
+            return values.to(torch.float8_e8m0fnu).view(dtype)
+        return values.to(dtype)
 
     def _input(self, name: str, shape: tuple[int, ...], per_token: bool) -> Tensor:
         dtype, spec = self.layouts[name].dtype, self.plan.spec
@@ -47,6 +76,10 @@ class Samples:
             return (requests % (spec.adapters or 1)).to(dtype)
         if name.endswith("_ranks"):
             return torch.full(shape, MAX_RANK, dtype=dtype, device=self.device)
+        if name.endswith("_input_scale") and isinstance(spec, MoeSpec):
+            format = spec.format_of(name.partition("_")[0])
+            is_int8 = format and format.rounding and format.rounding.code is Code.INT8
+            return torch.full(shape, 1 / 16 if is_int8 else 1, dtype=dtype, device=self.device)
         # A router's bias or scale is nearly level, so that every expert gets its share of tokens.
         values = self._normal(shape, torch.float32, *((0, 1) if per_token else (1, 0.002)))
         return values > 0 if dtype is torch.bool else values.to(dtype)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from moefuse.codegen.launch import Kernel
+from moefuse.ir.codes import Code
+from moefuse.ir.spec import MoeSpec
 from moefuse.ir.tactic import Tactic
 from moefuse.runtime.candidates import AnyCase, AnyTactic
 from moefuse.runtime.case import Case
@@ -21,6 +23,8 @@ from moefuse.tuning.compiling import Compilers
 
 ROUNDS = 5
 ROUNDINGS = 2  # by how many each row of a candidate's result may differ from the default's
+# Where the activation is rounded, its last bit can tip a code. A row may then differ by this much.
+TIPPED = {Code.INT8: 0.06, Code.FP8: 0.08, Code.FP4: 0.3}
 
 
 def own_default(case: AnyCase) -> AnyTactic:
@@ -55,6 +59,10 @@ def agrees(case: AnyCase, actual: Tensor, expected: Tensor) -> bool:
     spec = case.plan.spec
     rounding = max(torch.finfo(dtype).eps for dtype in (spec.dtype, spec.out_dtype))
     tolerance = max(ROUNDINGS * rounding, 5e-3 if case.tf32 else 1e-5)
+    if isinstance(spec, MoeSpec) and spec.is_quantized:
+        rounding_down = spec.down_format and spec.down_format.rounding
+        # Hopper adds up products of FP8 in fewer bits than fp32 has.
+        tolerance += TIPPED[rounding_down.code] if rounding_down else 1e-3
     actual, expected = (each.float().where(finite, 0) for each in (actual, expected))
     if case.plan.options.batch_invariant:
         return torch.equal(actual, expected)
