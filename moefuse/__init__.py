@@ -6,6 +6,8 @@ from moefuse.inspection import dump, explain
 from moefuse.ir.plan import Plan
 from moefuse.pool import AdapterPool
 from moefuse.preparation import compile, from_pretrained, prepare
+from moefuse.quantization.conversion import quantize
+from moefuse.quantization.storage import load_quantized, save_quantized
 from moefuse.report import Report
 from moefuse.runtime.operator import reload_tactics
 from moefuse.speculation import speculate
@@ -20,9 +22,12 @@ __all__ = [
     "explain",
     "from_pretrained",
     "fuse",
+    "load_quantized",
     "ops",
     "prepare",
+    "quantize",
     "reload_tactics",
+    "save_quantized",
     "speculate",
     "tune",
 ]

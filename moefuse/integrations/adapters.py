@@ -89,6 +89,13 @@ def unfused_error(module: Module, reason: str) -> CannotFuse:
     return CannotFuse(f"the adapters of {type(module).__name__} need its fused experts: {reason}")
 
 
+def late_adapters_error(path: str) -> ValueError:
+    return ValueError(
+        f"PEFT cannot adapt `{path}`, since it is quantised: add the adapter before quantising, "
+        "or load it with moefuse.AdapterPool"
+    )
+
+
 def _check_fused(module: Module, args: object = ()) -> None:
     if not takes_adapters(module):
         raise unfused_error(module, "call moefuse.prepare(model)")

@@ -18,7 +18,7 @@ from transformers.integrations.moe import (
 )
 
 from moefuse.integrations.adapters import IMPLEMENTATION as NAME
-from moefuse.integrations.adapters import Adapters, adapters_for, unfused_error
+from moefuse.integrations.adapters import Adapters, adapters_for, late_adapters_error, unfused_error
 from moefuse.integrations.fp8_experts import fp8_stack, is_fp8_experts
 from moefuse.ir.device import check_device_type
 from moefuse.ir.spec import COMPUTE_DTYPES, Operands
@@ -268,6 +268,12 @@ def check_quantized(module: Any, gate_up: Quantized, down: Quantized) -> None:
     _plan_quantized(gate_up, down, _activation(module, dense[1]), dense[1].dtype)
 
 
+def _refuse_adapters(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """PEFT would only warn that it has no place for them, and run without."""
+    if any(key.startswith(prefix) and ".lora_" in key[len(prefix) - 1 :] for key in state):
+        raise late_adapters_error(prefix.removesuffix("."))
+
+
 def install_quantized(module: Any, gate_up: Quantized, down: Quantized) -> None:
     """Put these in the place of the module's weights. If they do not fit, nothing changes.
 
@@ -277,8 +283,11 @@ def install_quantized(module: Any, gate_up: Quantized, down: Quantized) -> None:
     check_quantized(module, gate_up, down)
     config = copy.deepcopy(module.config)  # its own, which a switch of the model's cannot reach
     config._experts_implementation = NAME
-    for name, stack in zip(stack_names(module), (gate_up, down), strict=True):
-        held = QuantizedStack(stack, getattr(module, name).dtype, module.is_transposed)
+    module.register_load_state_dict_pre_hook(_refuse_adapters)
+    stacks = dict(zip(stack_names(module), (gate_up, down), strict=True))
+    own = [*module.named_parameters(recurse=False), *module.named_children()]
+    for name in [name for name, _ in own if name in stacks]:  # PEFT's files depend on this order
+        held = QuantizedStack(stacks[name], getattr(module, name).dtype, module.is_transposed)
         delattr(module, name)
         setattr(module, name, held.train(module.training))
     module.config = config

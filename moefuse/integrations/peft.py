@@ -7,7 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from moefuse.integrations.adapters import Adapters, projections_of, takes_adapters
+from moefuse.integrations.adapters import (
+    Adapters,
+    late_adapters_error,
+    projections_of,
+    takes_adapters,
+)
 from moefuse.integrations.peft_layers import (
     Layer,
     adapted_matrix,
@@ -15,6 +20,7 @@ from moefuse.integrations.peft_layers import (
     is_flipped,
     is_linear,
     keeps_layout,
+    layers_by_parameter,
     parameter_path,
     scale_tensor,
     stacked_branch,
@@ -208,8 +214,20 @@ def _within_fused_loops(model: nn.Module) -> set[nn.Module]:
     return {layer for block in blocks for layer in _wrappers(block).values()}
 
 
+def _check_no_target_is_missed(model: nn.Module) -> None:
+    """PEFT looks for parameters, so it passes over quantised stacks."""
+    configs = [c for part in model.modules() for c in vars(part).get("peft_config", {}).values()]
+    targets = tuple(f".{t}" for c in configs for t in getattr(c, "target_parameters", None) or ())
+    adapted = layers_by_parameter(model)
+    for path, module in model.named_modules():
+        is_target = f".{path}".replace(".base_layer", "").endswith(targets)
+        if isinstance(module, QuantizedStack) and is_target and path not in adapted:
+            raise late_adapters_error(path)
+
+
 def prepare_wrappers(model: nn.Module) -> None:
     """After the experts themselves have been prepared."""
+    _check_no_target_is_missed(model)
     within = _within_fused_loops(model)
     for layer in _wrappers(model).values():
         forward = _forward_for(layer)

@@ -46,7 +46,7 @@ class Code(StrEnum):
         values = values.clamp(-self.largest, self.largest)
         if self is Code.FP8:
             return values.to(self.dtype).to(values.dtype)
-        step = torch.where(values.abs() < 2, 0.5, torch.where(values.abs() < 4, 1.0, 2.0))
+        step = (values.abs() / 2).floor().clamp(0.5, 2)  # it doubles at 2 and at 4
         return (values / step).round() * step
 
     def pack(self, values: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The PyTorch definition of a layer. It runs on the CPU and wherever gradients are needed."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy
@@ -11,6 +11,8 @@ from moefuse.ir.branch import Adapted, Branch
 from moefuse.ir.formats import OF_WEIGHTS, WHOLE
 from moefuse.ir.plan import Plan
 from moefuse.ir.spec import IdRule, MoeSpec, Operands, Pairing, Weighing
+
+Observer = Callable[[int, Tensor], None]  # is given an expert, and its down projection's inputs
 
 
 def resolve_ids(spec: MoeSpec, ids: Tensor) -> Tensor:
@@ -46,13 +48,16 @@ def _values_of_x(spec: MoeSpec, codes: Tensor, extras: Mapping[str, Tensor]) -> 
 
 
 def moe_definition(
-    spec: MoeSpec, operands: Operands[Tensor], extras: Mapping[str, Tensor] | None = None
+    spec: MoeSpec,
+    operands: Operands[Tensor],
+    extras: Mapping[str, Tensor] | None = None,
+    observe: Observer | None = None,
 ) -> Tensor:
     """`extras` are the operands of the formats, of LoRA and of the epilogue."""
     given = extras or {}
     if spec.x_is_rounded:
         operands = operands._replace(x=_values_of_x(spec, operands.x, given))
-    x, routed = operands.x, _sum_over_slots(spec, operands, given)
+    x, routed = operands.x, _sum_over_slots(spec, operands, given, observe)
     if spec.epilogue is None:
         return _cast(routed, spec.out_dtype)
     values = {name: given[name].to(routed.dtype) for name in spec.epilogue.inputs if name in given}
@@ -143,13 +148,16 @@ def _low_rank(
 
 
 def _sum_over_slots(
-    spec: MoeSpec, operands: Operands[Tensor], extras: Mapping[str, Tensor]
+    spec: MoeSpec,
+    operands: Operands[Tensor],
+    extras: Mapping[str, Tensor],
+    observe: Observer | None = None,
 ) -> Tensor:
     """Loop over the experts that have tokens. It reads their counts on the host."""
     x, weights = operands.x, operands.weights
     if torch.is_autocast_enabled(x.device.type):
         with torch.autocast(x.device.type, enabled=False):
-            return _sum_over_slots(spec, operands, extras)
+            return _sum_over_slots(spec, operands, extras, observe)
     experts, sizes, slots = groups = _grouped(spec, operands.ids)
     tokens = None if slots is None else slots // spec.top_k
 
@@ -192,6 +200,9 @@ def _sum_over_slots(
         gate, up = _gate_and_up(spec.pairing, adapt(project("up", rows), Adapted.GATE_UP, rows))
     gate, up = adapt(gate, Adapted.GATE, rows), adapt(up, Adapted.UP, rows)
     activated = weigh(spec.activation(gate, up, operands.scalars), Weighing.ACTIVATION)
+    if observe:
+        for expert, own in zip(experts, activated.split(sizes), strict=True):
+            observe(expert, own)
     parts = weigh(adapt(project("down", activated), Adapted.DOWN, activated), Weighing.OUTPUT)
     if tokens is None:
         return parts.sum(0, keepdim=True)

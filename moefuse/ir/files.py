@@ -1,7 +1,9 @@
 """JSON files with a format number, which several processes may read and write at once."""
 
+import contextlib
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +38,17 @@ def check_replaceable(path: Path, newest: int) -> None:
         pass
 
 
-def write(path: Path, text: str, newest: int) -> None:
-    """A reader sees the old file or the new one, never a part."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a draft to write. A reader sees the old file or the new one, never a part."""
     path = path.resolve()  # a link stays a link
-    check_replaceable(path, newest)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        draft = Path(folder, path.name)
-        draft.write_text(text + "\n", encoding="utf-8")
+        yield (draft := Path(folder, path.name))
         draft.replace(path)
+
+
+def write(path: Path, text: str, newest: int) -> None:
+    check_replaceable(path, newest)
+    with replacing(path) as draft:
+        draft.write_text(text + "\n", encoding="utf-8")

@@ -108,9 +108,7 @@ def replace_loops(model: nn.Module, options: Mapping[str, Any] | None = None) ->
     proofs = Proofs(Options.parse(dict(options or {})))
     for old in filter(None, map(fused_forward, model.modules())):
         if options is not None and old.proofs.options != proofs.options:
-            old.module.forward = FusedForward(
-                old.module, old.line, old.widths, old.experts, proofs, old.projections
-            )
+            old.renew(proofs)
     for path, line, reason, call in list(_verdicts(model, proofs)):
         if call and not is_wrapped(module := model.get_submodule(path)):
             signature, experts, program = call

@@ -28,10 +28,11 @@ from moefuse.loops.factors import Apart, Whole, factors_in, lora_of
 from moefuse.loops.probes import Rows, Signature
 from moefuse.loops.program import Program
 from moefuse.loops.proof import Proofs
+from moefuse.loops.quantized import HAS_LORA, READS_WEIGHTS, dense_twin, has_lora, is_quantized
 from moefuse.loops.replica import tensors_of
 from moefuse.loops.stacks import Stack, stack_of
 from moefuse.loops.watch import Watch
-from moefuse.ops.planning import warn_unfused
+from moefuse.ops.planning import CannotFuse, warn_unfused
 from moefuse.passes.nodes import Refusal
 from moefuse.torch_internals import (
     call_before_each_run,
@@ -71,6 +72,8 @@ def obstacle_in(module: nn.Module) -> str | None:
     # PEFT makes its layers in training mode, which changes only their dropout.
     if any(part.training and not is_lora_layer(part) for _, part in base_modules(module)):
         return "it is in training mode: call model.eval()"
+    if is_quantized(module) and has_lora(module):
+        return HAS_LORA
     if is_being_adapted(module):
         return "PEFT has put a merged copy in the place of its weights"
     for path, part in module.named_modules():
@@ -99,10 +102,14 @@ class FusedForward:
         experts: int,
         proofs: Proofs,
         projections: Mapping[str, Projection] | None = None,
+        plan: str | None = None,
+        quantized: bool = False,
     ) -> None:
         self.module, self.widths, self.experts, self.proofs = module, dict(widths), experts, proofs
         self.line, self.names = line, parameter_names(module)
         self.projections = dict(projections or {})  # those of the last program to be bound
+        self.plan = plan  # that program's, if its experts can be quantised
+        self.quantized = quantized  # if so, the original forward has no weights to run on
         self.reason: str | None = None  # why the last signature to be analysed is not fused
         self.obstacle: str | None = None  # as `obstacle_in` last found it
         self.chosen: dict[Key, Bound | None] = {}
@@ -114,7 +121,12 @@ class FusedForward:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has other weights, so it finds its programs and stacks anew."""
         settings = self.line, self.widths, self.experts, self.proofs, self.projections
-        return FusedForward, (self.module, *settings)
+        return FusedForward, (self.module, *settings, self.plan, self.quantized)
+
+    def renew(self, proofs: Proofs) -> None:
+        """Give the module a forward that has bound nothing yet."""
+        settings = self.line, self.widths, self.experts, proofs, self.projections, self.plan
+        self.module.forward = FusedForward(self.module, *settings, is_quantized(self.module))
 
     @property
     def __wrapped__(self) -> Any:
@@ -138,10 +150,16 @@ class FusedForward:
             call_before_each_run(self, "choose", key)
             bound = self.chosen[key]
             if bound is not None:
-                stacks = [stack.held[0] for stack in bound.stacks]
+                stacks: list[Tensor] = [stack.held[0] for stack in bound.stacks]
+                if self.quantized and torch.is_grad_enabled():  # so that gradients reach biases
+                    read = self.module.get_parameter
+                    stacks = [torch.stack([*map(read, paths)]) for paths in bound.program.stacks]
                 if bound.factors:
                     adapters = combined(self.module, adapters, Adapters(lora_of(bound.factors)))
                 return bound.program.run(self.module, stacks, arguments, adapters)
+        if self.quantized:
+            reason = self.obstacle or self.reason or UNUSUAL_CALL
+            raise CannotFuse(f"the quantised {type(self.module).__name__} cannot run: {reason}")
         if adapters is not None:
             raise unfused_error(self.module, self.obstacle or self.reason or UNUSUAL_CALL)
         return type(self.module).forward(self.module, *args, **kwargs)
@@ -154,7 +172,7 @@ class FusedForward:
 
     def _key(self, arguments: dict[str, Any]) -> Key | None:
         """None for a call of a kind that is never fused."""
-        device, gradients = None, torch.is_grad_enabled()
+        device, gradients = None, torch.is_grad_enabled() and not self.quantized
         described: list[tuple[str, Any]] = []
         for name, value in arguments.items():
             if value is None or isinstance(value, bool | str):
@@ -163,7 +181,8 @@ class FusedForward:
             if not isinstance(value, Tensor) or name not in self.widths:
                 return None
             rank = value.dim() - guard_scalar(self.widths[name])
-            if rank not in (1, 2) or value.numel() == 0 or (gradients and value.requires_grad):
+            is_empty = not self.quantized and value.numel() == 0
+            if rank not in (1, 2) or is_empty or (gradients and value.requires_grad):
                 return None
             if device is not None and value.device != device:
                 return None
@@ -197,16 +216,25 @@ class FusedForward:
         trains = gradients and any(each.requires_grad for each in self.module.parameters())
         self.chosen[key] = None if trains or has_global_hooks() else self._bound[key]
 
+    def _program(self, signature: Signature) -> Program | str:
+        if not self.quantized:
+            return self.proofs.program(self.module, signature, self.experts)
+        with outside_any_call():
+            twin = dense_twin(self.module, self.projections)
+        dense = self.proofs.program(twin, signature, self.experts)
+        return dense if isinstance(dense, str) else dense.quantized or READS_WEIGHTS
+
     def bind(self, signature: Signature) -> Bound | None:
         """Find the program for such calls, and stack the weights that it reads."""
         module = self.module
         if _obstacle_in_weights(module) or next(module.parameters()).device != signature.device:
             return None
-        program = self.proofs.program(module, signature, self.experts)
+        program = self._program(signature)
         self.reason = program if isinstance(program, str) else None
         if isinstance(program, str):
             return None
         tensors, self.projections = dict(tensors_of(module)), dict(program.projections)
+        self.plan = program.plan if self.quantized or program.quantized else None
         self._idle = {stack for stack in (*self._idle, *self._stacks) if stack.held}
         stacks = [stack_of([tensors[path] for path in paths]) for paths in program.stacks]
         self._stacks = list(stacks)

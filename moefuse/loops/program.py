@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +20,13 @@ from moefuse.loops.cut import Cut, ids_of_mask, is_mask
 from moefuse.loops.experts import Operand
 from moefuse.loops.growth import Growth
 from moefuse.loops.layer import fused_layer
+from moefuse.loops.quantized import STACKS
 from moefuse.loops.replica import Effects
 from moefuse.loops.trace import Call, Value, leaves, mapped, values_in
 from moefuse.passes.nodes import Refusal
 from moefuse.passes.planner import make_plan
 
+_PROJECTIONS = ("gate", "up", "down")
 _CONSTANTS = (type(None), bool, int, float, str)
 
 
@@ -36,6 +38,8 @@ class Program:
     stacks: tuple[tuple[str, ...], ...]  # the paths of the parameters in each
     effects: Effects  # for the caller to apply
     projections: Mapping[str, Projection]
+    plan: str
+    quantized: "Program | None" = None  # its like for quantised experts, if it can have those
 
 
 class Adapting(NamedTuple):
@@ -45,16 +49,19 @@ class Adapting(NamedTuple):
     around_linear: bool
 
 
+def _role(name: str, pairing: Pairing) -> str:
+    return "gate_up" if name == "up" and pairing.rows_per_column == 2 else name
+
+
 def projections_in(cut: Cut) -> dict[str, Projection]:
     """Under the names that `ops.moe` gives them, those that read each expert's whole matrix."""
     layer, found = cut.layer, {}
-    joined = layer.pairing in (Pairing.HALVES, Pairing.INTERLEAVED)
-    for name in ("gate", "up", "down"):
+    for name in _PROJECTIONS:
         operand = layer.operands.get(name)
         if operand and operand.rows == operand.all_rows:
             experts, *sizes = operand.shape
             outputs, inputs = sizes[::-1] if operand.transposed else sizes
-            role = "gate_up" if joined and name == "up" else name
+            role = _role(name, layer.pairing)
             found[role] = Projection(operand.paths, experts, outputs, inputs, operand.transposed)
     return found
 
@@ -228,7 +235,7 @@ class _Writer:
         flat = value.held.dim() == 2 and not self.growth.grows(value, 1)
         return proxy if flat and value.held.shape[1] == width else proxy.reshape(-1, width)
 
-    def _stack(self, operand: Operand) -> Proxy:
+    def _stack(self, name: str, operand: Operand) -> Proxy:
         paths, shape, transposed, rows = operand
         stored = self.cut.trace.tensors[paths[0]].held.shape
         # The factors of a projection go to the operator. Biases are small enough to adapt here.
@@ -265,7 +272,7 @@ class _Writer:
         scaled = weights
         if weights is not None and layer.example.scale != 1:
             scaled = weights.float() * layer.example.scale
-        stacks = {name: self._stack(operand) for name, operand in layer.operands.items()}
+        stacks = {name: self._stack(name, operand) for name, operand in layer.operands.items()}
         rows = x if cut.x.held.dtype == self.dtype else x.to(self.dtype)
         operands = Operands(x=rows, ids=ids, weights=scaled, **stacks)
         arguments = (tuple(operands), self.plan, layer.pairing.value, self.adapters)
@@ -277,6 +284,32 @@ class _Writer:
             total = total + self._rows(cut.base)
             total = total if cut.base.held.dtype == out_dtype else total.to(out_dtype)
         return total
+
+
+class _QuantizedWriter(_Writer):
+    """The projections' parameters are gone, so nothing else may read them."""
+
+    def _stack(self, name: str, operand: Operand) -> Proxy:
+        if name not in _PROJECTIONS:
+            return super()._stack(name, operand)
+        experts = min((each.experts for each in self.projections), default=0)
+        if operand.rows != operand.all_rows or experts != len(self.cut.layer.ids):
+            raise Refusal(f"it reads a part of `{operand.paths[0]}`")
+        return self._attribute(f"{STACKS}.{_role(name, self.cut.layer.pairing)}.quantized")
+
+    def _tensor(self, path: str) -> Proxy:
+        if any(path in each.paths for each in self.projections):
+            raise Refusal(f"it reads `{path}` outside its loop")
+        return super()._tensor(path)
+
+
+def quantized_program(cut: Cut, growth: Growth, dense: Program) -> Program | None:
+    writer = _QuantizedWriter(cut, growth, dense.plan, {})
+    try:
+        graph = writer.write()
+    except Refusal:
+        return None
+    return replace(dense, run=runnable(graph), stacks=tuple(writer.stacked))
 
 
 def write(

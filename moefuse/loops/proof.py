@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -18,7 +19,15 @@ from moefuse.loops.control import check_python, check_spans, checked_plumbing
 from moefuse.loops.cut import Cut, Search
 from moefuse.loops.growth import Growth
 from moefuse.loops.probes import Signature, find_choice, record
-from moefuse.loops.program import Adapting, Program, plan_for, projections_in, runnable, write
+from moefuse.loops.program import (
+    Adapting,
+    Program,
+    plan_for,
+    projections_in,
+    quantized_program,
+    runnable,
+    write,
+)
 from moefuse.loops.recorder import AlreadyFused
 from moefuse.loops.replica import fingerprint
 from moefuse.loops.trace import Call
@@ -96,7 +105,8 @@ def _prove(module: nn.Module, signature: Signature, experts: int, options: Optio
                     raise Refusal(REPEATED_IDS) from None
                 raise
         check_spans(steps, growth)
-        return Program(runnable(graph), stacks, effects, projections_in(model))
+        dense = Program(runnable(graph), stacks, effects, projections_in(model), plan)
+        return replace(dense, quantized=quantized_program(model, growth, dense))
 
     return _first(Search(traces[0], growth), generalise)
 

@@ -94,7 +94,8 @@ class _Matcher:
     def _unstacked(self, pair: Pair, name: str, rank: int, site: Site) -> tuple[Tensor, Tensor]:
         """A holds an expert's ranks together, and B a rank's experts."""
         (experts, outputs, inputs), config = site.shape, self.config
-        if self.names.parameters[site.parameters[0]].dim() != 3:
+        shape = self.names.parameters[site.parameters[0]].shape
+        if len(shape) - shape.count(0) != 3:  # a quantised loop puts a 0 ahead of it
             raise ValueError(
                 f"`{name}` holds all its experts in one matrix, which is not supported"
             )

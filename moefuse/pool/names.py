@@ -6,6 +6,8 @@ from peft.import_utils import is_transformers_ge_v5
 from torch.nn import Module
 from transformers import PreTrainedModel
 
+from moefuse.quantization.stack import QuantizedStack
+
 # The conversions that stack the experts, and at most join the rows of their projections.
 _STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
@@ -31,7 +33,8 @@ def _conversion_rules(model: Module) -> list[Any]:
 class Names:
     def __init__(self, model: Module) -> None:
         self.modules = dict(model.named_modules())
-        self.parameters = dict(model.named_parameters(remove_duplicate=False))
+        self.parameters: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+        self.parameters |= {p: m for p, m in self.modules.items() if isinstance(m, QuantizedStack)}
         self._prefix = f"{getattr(model, 'base_model_prefix', '')}."
         rules = _conversion_rules(model)
         self._converters = [rule for rule in rules if hasattr(rule, "operations")]
@@ -51,8 +54,12 @@ class Names:
         """In the order in which PEFT wraps them. A module that is gone had one weight."""
         path = self._among(self.modules, module)
         path = path or self._among(self.modules, self._renamed(f"{module}.").removesuffix("."))
-        own = self.modules[path].named_parameters(recurse=False) if path else ()
-        return [name for name, _ in own] or ["weight"]
+        if not path:
+            return ["weight"]
+        owner = self.modules[path]
+        own = [name for name, _ in owner.named_parameters(recurse=False)]
+        own += [name for name, child in owner.named_children() if isinstance(child, QuantizedStack)]
+        return own or ["weight"]
 
     def is_converted(self, saved: str) -> bool:
         """Whether older releases held it in another form."""
