@@ -40,7 +40,7 @@ class Trial:
             model.to(device),
             transformers.AutoTokenizer.from_pretrained(name),
         )
-        self.text, self.calibration = self.windows(TEXT, 8), self.windows(CALIBRATION, 4)
+        self.text, self.calibration = self.windows(TEXT, 6), self.windows(CALIBRATION, 2)
         self.dense = self.losses(self.model)
 
     def windows(self, path, count):

@@ -59,7 +59,7 @@ def fit_weights(
     format, (experts, _, depth) = read_format(format_fields(stack)), stack.shape
     smoothing = matrices[0].new_ones(1, dtype=torch.float32)
     smoothing = (smoothing if stack.smoothing is None else stack.smoothing).expand(experts, depth)
-    importance = None if seen is None else seen.mean_squares() * smoothing.square()
+    importance = None if seen is None else seen.mean_squares().sqrt() * smoothing
     for expert, matrix in enumerate(matrices):
         divisor = smoothing[expert]
         if stack.global_scale is not None:

@@ -58,8 +58,8 @@ class Scheme(NamedTuple):
 
 
 _GROUP = (1, 128)
-_OF_GROUPS = (1.0, 0.95, 0.9, 0.85, 0.8)
-_OF_ROWS = (1.0, 0.9, 0.8, 0.72, 0.64, 0.56, 0.48)
+_OF_GROUPS = (1.0, 0.95, 0.9, 0.85)
+_OF_ROWS = (1.0, 0.92, 0.84, 0.76, 0.68, 0.6)
 _OF_NVFP4 = (1.0, 0.92, 1.1, 1.5)  # the last puts the largest weight on 4, where codes lie closer
 
 SCHEMES = {
