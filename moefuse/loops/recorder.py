@@ -78,6 +78,7 @@ class Recorder(TorchFunctionMode):
         self.trace, self.device, self.scores, self.generator = trace, device, scores, generator
         self._values: dict[int, tuple[Tensor, Value]] = {}
         self._memories: dict[int, Memory] = {}
+        self._replaced: list[Tensor] = []  # kept, or a new storage could get one's identity
         self._spare_bytes = BYTES_PER_TOKEN * max(4, math.prod(trace.leading))
         self._entry: FrameType | None = None
         self._follows_numbers = False
@@ -175,6 +176,7 @@ class Recorder(TorchFunctionMode):
         old, cast = self._value_of(tensor), getattr(self._value_of(new), "call", None)
         if not old.is_weight or cast is None or cast.name != "to" or cast.operands != [old]:
             raise Refusal("it assigns to a tensor's attribute: return a new tensor instead")
+        self._replaced.append(old.held)
         setter(tensor, new)
         self._memories[storage_identity(tensor)] = old.memory
         old.held, self.trace.recasts = tensor.detach(), True
