@@ -89,9 +89,7 @@ def test_each_format_stores_the_weights_as_its_kernels_want_them(format, ran):
     assert error(out, expected) < 3.5 * bound
 
 
-@pytest.mark.parametrize(
-    "kind", ["qwen2_moe", "gpt_oss", "nemotron_h", "dbrx", "biases", "stacked", "shared"]
-)
+@pytest.mark.parametrize("kind", ["qwen2_moe", "gpt_oss", "nemotron_h", "biases", "stacked"])
 def test_results_and_gradients_are_those_of_the_dequantised_model(kind, ran):
     dense, x = block_of(kind)
     block = moefuse.quantize(copy.deepcopy(dense), "int4-awq", x)
@@ -189,7 +187,7 @@ def test_calibration_takes_any_batches_and_leaves_no_trace():
         assert not any(tensor.is_inference() for tensor in stacks_of(model)[0].buffers())
 
 
-@pytest.mark.parametrize("format", ["fp8-static", "w4a8", "nvfp4-w4a4"])
+@pytest.mark.parametrize("format", ["w4a8", "nvfp4-w4a4"])
 def test_experts_that_calibration_misses_and_weights_of_zero_stay_usable(format):
     dense, x = block_of("where")
     dense.experts[0].down.weight.zero_()

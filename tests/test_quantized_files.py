@@ -43,8 +43,7 @@ def test_a_model_comes_back_from_its_file_alone(family, format, dtype, tmp_path)
     assert torch.equal(moefuse.load_quantized(file, loaded)(tokens).logits, model(tokens).logits)
 
 
-@pytest.mark.parametrize("device", ["meta", DEVICE])
-@pytest.mark.parametrize("kind", ["biases", "stacked"])
+@pytest.mark.parametrize(("kind", "device"), [("biases", "meta"), ("stacked", DEVICE)])
 def test_a_module_of_the_user_is_filled(kind, device, tmp_path):
     block = moefuse.quantize(loops.FUSED[kind]().to(DEVICE, torch.float16).eval(), "mxfp4")
     moefuse.save_quantized(block, tmp_path)

@@ -23,6 +23,7 @@ from moefuse.integrations.checkpoints.methods import take_method
 from moefuse.integrations.checkpoints.scheme import Method
 from moefuse.integrations.checkpoints.stacks import StoredStack, find_stacks
 from moefuse.integrations.experts import install_quantized
+from moefuse.quantization.pretrained import refuse_save_pretrained
 
 HOOK = "moefuse_checkpoint"
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -121,6 +122,7 @@ def _load_packed(
     for pair in pairs:
         for stack in pair:
             stack.fill(model.get_submodule(stack.name).quantized, method)
+    refuse_save_pretrained(model)
     return model
 
 
