@@ -1,6 +1,7 @@
 """Plans in files, and the option that makes a layer follow one."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 
 import moefuse
 from moefuse import Plan
+from moefuse.ir.branch import Adapted, Branch
+from moefuse.ir.decoding import Step
 from tests.cases import qwen3_case
 from tests.support import Experts, assert_close, fused
 
@@ -79,3 +82,11 @@ def test_a_plans_options_give_its_regimes_again():
 def test_bad_regimes_get_clear_errors(regimes, message):
     with pytest.raises(ValueError, match=message):
         qwen3_case(1, regimes=regimes)
+
+
+def test_a_plan_and_a_step_of_format_4_still_open():
+    plan = Plan.load(STORED / "plan_format_4.json")
+    branches = (Branch(Adapted.GATE_UP, 8, 1.0),)
+    assert plan.spec == replace(qwen3_case(1).plan.spec, branches=branches, adapters=4)
+    text = (STORED / "step_format_4.json").read_text()
+    assert json.loads(Step.from_json(text).to_json()) | {"format": 4} == json.loads(text)
