@@ -207,7 +207,7 @@ def test_no_expert_is_ever_dense(tmp_path):
     assert 64 * 64 <= seen.largest < 64 * 1024  # a weight of attention, and of one expert
 
 
-def test_a_loaded_model_generates_and_compiles(tmp_path, ran):
+def test_a_loaded_model_generates_and_is_explained(tmp_path, ran):
     transformers.GenerationConfig(max_new_tokens=3).save_pretrained(tmp_path)
     checkpoint = Checkpoint.random(*published.recorded("awq"), hidden=64)
     model = load(checkpoint, tmp_path, attn_implementation="eager", dtype="auto")
@@ -217,6 +217,14 @@ def test_a_loaded_model_generates_and_compiles(tmp_path, ran):
     x = torch.randn(1, 5, 64, dtype=model.dtype, device=DEVICE)
     report = moefuse.explain(model.model.layers[0].mlp, x)
     assert "int4 in blocks of 1 x 32, zero points" in " ".join(str(report).split())
+
+
+def test_a_loaded_model_is_saved_in_our_format_only(tmp_path, ran):
+    model = load(Checkpoint.random(*published.fp8(scale_fmt="ue8m0"), width=192), tmp_path)
+    with pytest.raises(ValueError, match="save_quantized"):
+        model.save_pretrained(tmp_path)
+    again = moefuse.load_quantized(moefuse.save_quantized(model, tmp_path / "ours"), device=DEVICE)
+    assert torch.equal(again(tokens()).logits, model(tokens()).logits)
 
 
 def test_a_dense_checkpoint_is_loaded_and_prepared(tmp_path, ran):
