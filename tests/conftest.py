@@ -1,9 +1,11 @@
 import functools
+import gc
 import os
 import shutil
 
 import pytest
 import torch
+from torch._export import utils as export_utils
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
@@ -15,6 +17,20 @@ from tests import interpreter
 from tests.emulation import Emulated
 
 interpreter.quicken()
+# Each export walks the dispatcher's table some forty times, for C++ operators that never change.
+export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # or its threads spin on the cores of the other workers
+
+
+def pytest_collection_finish():
+    """A full collection would else walk all of torch and transformers, every few seconds."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

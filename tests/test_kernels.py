@@ -168,7 +168,7 @@ def test_a_float32_result_of_16_bit_inputs(schedule):
 
 @pytest.mark.parametrize("top_k, finalize", [(8, None), (2, "scatter")])
 def test_identical_calls_give_identical_bits(top_k, finalize):
-    tokens, hidden, calls = (512, 1024, 40) if DEVICE == "cuda" else (24, 32, 2)
+    tokens, hidden, calls = (512, 1024, 40) if DEVICE == "cuda" else (9, 32, 2)
     layer = Experts.random(tokens, hidden, hidden // 2, 16, top_k, torch.bfloat16)
     first = layer.run(finalize=finalize)
     assert error(first, layer.expected()) < 0.01

@@ -45,11 +45,11 @@ def test_16_bit_experts_are_as_accurate_as_eager(family, spelling, dtype, launch
 def test_one_dynamic_graph_serves_every_schedule(spelling, launched):
     # Under dynamic=True, gpt-oss's alpha reaches the graph as a tensor.
     block = tiny_model("gpt_oss", spelling, layers=1).model.layers[0].mlp
-    options = {"arch": "sm_90"}  # a card with quicker memory keeps the slot schedule for longer
+    options = {"regimes": "1 slot, 16 thin"}
     compiled = torch.compile(
         block, backend="moefuse", dynamic=True, fullgraph=True, options=options
     )
-    for stance, shape in (("default", (2, 3)), ("fail_on_recompile", (3, 200))):
+    for stance, shape in (("default", (2, 3)), ("fail_on_recompile", (3, 11))):
         x = torch.randn(*shape, 32, device=DEVICE)
         with torch.compiler.set_stance(stance):
             assert_close(compiled(x)[0], block(x)[0])

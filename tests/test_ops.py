@@ -1,5 +1,7 @@
 """`ops.moe` as an interface: its arguments, its gradients, and its use in compiled code."""
 
+import functools
+
 import pytest
 import torch
 
@@ -92,7 +94,8 @@ def test_gradients_are_the_reference_s(trained, backend):
 @pytest.mark.parametrize("backend", ["moefuse", "inductor"])
 def test_two_different_layers_in_one_dynamic_graph(backend, launched):
     def both(first, second):
-        return moefuse.ops.moe(*first) + moefuse.ops.moe(*second, activation=lambda g, u: g * u)
+        moe = functools.partial(moefuse.ops.moe, regimes="1 slot, 100 wide")
+        return moe(*first) + moe(*second, activation=lambda g, u: g * u)
 
     compiled = torch.compile(both, backend=backend, fullgraph=True, dynamic=True)
     for stance, tokens in (("default", 5), ("fail_on_recompile", 9), ("fail_on_recompile", 400)):
@@ -102,7 +105,7 @@ def test_two_different_layers_in_one_dynamic_graph(backend, launched):
         with torch.compiler.set_stance(stance):
             out = compiled(first.arguments, second.arguments)
         assert_close(out, first.expected() + second.expected(torch.mul))
-    assert launched.layers == 6
+    assert (launched.layers, launched.count("moe_wide_down")) == (6, 2)
 
 
 def test_inference_mode_and_autocast():
