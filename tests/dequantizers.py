@@ -247,7 +247,7 @@ LOOK_ALIKES = {
     "tiled scales": Spelling(
         grouped(int8, size=2e-3),
         lambda q, s, dtype: (q * s.repeat(1, 1, 16)).to(dtype),
-        "evenly spaced|differently|mixes",
+        "dequantised differently",
     ),
     "groups of eight": Spelling(
         lambda r, d: (int8(r, d), scales(2e-3, r, d // 8)),

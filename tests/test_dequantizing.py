@@ -177,7 +177,7 @@ def test_scales_that_other_ids_choose_are_refused():
         return gathered(x, scores, *stacks)
 
     given = inputs(dequantizers.per_channel, torch.float32, hidden=64, width=32)
-    assert "have no format" in rewritten(layer, given)[1].reason
+    assert "gives each slot a tensor of its own" in rewritten(layer, given)[1].reason
 
 
 def test_scales_after_the_products_and_ahead_of_a_bias():

@@ -11,7 +11,7 @@ from torch.fx import Node
 from moefuse.ir.formats import WHOLE
 from moefuse.passes.builder import Builder, aten
 from moefuse.passes.matching.positions import is_less
-from moefuse.passes.nodes import Refusal, value_of
+from moefuse.passes.nodes import Refusal, label, value_of
 from moefuse.passes.terms import Position, Quotient, Term
 from moefuse.torch_internals import example_like, storage_identity
 
@@ -87,8 +87,11 @@ def axes_of(node: Node, position: Position, extents: dict[Term, int]) -> list[Ax
         variable, block = (
             (value.dividend, value.divisor) if isinstance(value, Quotient) else (value, 1)
         )
+        if variable not in axes:
+            advice = "compute it for all experts, then look it up by the codes' ids"
+            raise Refusal(f"{label(node)} gives each slot a tensor of its own: {advice}", node)
         if (
-            axes.get(variable) != Axis()
+            axes[variable] != Axis()
             or not isinstance(stride, int)
             or is_less(block * extent, extents[variable])
         ):
