@@ -5,7 +5,6 @@ whether it compiles or interprets, so `assemble` gives that job a process of its
 """
 
 import hashlib
-import importlib.util
 import json
 import os
 import re
@@ -46,10 +45,10 @@ class CheckedCache(FileCacheManager):
 
 
 def import_file(path: Path) -> ModuleType:
-    location = importlib.util.spec_from_file_location(path.stem, path)
-    assert location is not None and location.loader is not None
-    module = importlib.util.module_from_spec(location)
-    location.loader.exec_module(module)
+    """From its text. An import would trust cached bytecode, which may be damaged."""
+    module = ModuleType(path.stem)
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 
 

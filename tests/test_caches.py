@@ -65,6 +65,7 @@ def test_eight_processes_share_empty_caches_and_damage_is_repaired(caches, monke
         assert driver.cubin_of(CUDA_KERNEL, 90) == cubin
     monkeypatch.setattr(driver, "compile_cuda", None)  # what is whole is not compiled again
     assert driver.cubin_of(CUDA_KERNEL, 90) == cubin
+    assert not list(caches.rglob("*.pyc"))
     for path in caches.rglob("plain*"):
         truncate(path)
     assert loader._module_of(source).last == 2
