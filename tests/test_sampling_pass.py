@@ -454,6 +454,15 @@ def test_one_graph_serves_every_batch(function):
     assert len(passed.graphs) == len(passed.steps) == 1
 
 
+def test_verification_stays_whole_when_a_second_batch_makes_the_graph_dynamic():
+    """Each input then has a symbol of its own. Inductor spells the noise as a logarithm."""
+    passed = Passed(samplers.verify_padded, dynamic=None, eager_randomness=False)
+    for batch in (5, 2):
+        given = arguments(samplers.verify_padded, for_verifying(batch=batch))[:4]
+        assert torch.equal(passed(*given)[0], samplers.verify_padded(*given)[0])
+    assert passed.steps == [f"{BOTH} {NEXT}"] * 2
+
+
 @pytest.mark.parametrize("is_tempered", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_the_backend_takes_new_batches_and_settings_without_compiling(is_tempered):
     def sample(logits, temperature, k):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from moefuse.ir.decoding.step import FLOATS, INTEGERS
 from moefuse.passes.decoding import idioms
@@ -106,6 +107,7 @@ class AcceptanceReader:
 
     def lookup(self, node: Any) -> Lookup | None:
         node = beneath_views(node, FLOATS)
+        _equate_requests(node)
         if not (found := _drafts_read_by(node)):
             return None
         drafts, drafted = found
@@ -151,6 +153,17 @@ def _uncapped(node: Any) -> Node | None:
         return None
     ratio, cap = sorted(node.args, key=lambda each: scalar(each) == 1)
     return ratio if scalar(cap) == 1 and _spans(ratio, node) else None
+
+
+def _equate_requests(lookup: Node) -> None:
+    """A lookup may read fewer requests than there are, so a dynamic graph has two symbols for them.
+
+    Where they are equal, this guard makes them one.
+    """
+    if name_of(lookup) in ("aten::gather", "aten::index"):
+        requests = value_of(input_of(lookup)).shape[:-2]
+        for size, read in zip(requests, value_of(lookup).shape, strict=False):
+            guard_or_false(size == read)
 
 
 def _drafts_read_by(node: Node) -> tuple[Node, Any] | None:

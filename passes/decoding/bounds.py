@@ -72,6 +72,8 @@ def _is_negative(argument: object) -> bool:
         return False
     if name_of(argument) == "aten::where":
         return all(map(_is_negative, argument.args[1:]))
+    if name_of(argument) == "aten::log1p" and name_of(inner := input_of(argument)) == "aten::neg":
+        return is_uniform(input_of(inner))
     return name_of(argument) == "aten::log" and is_uniform(input_of(argument))
 
 
