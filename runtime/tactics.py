@@ -31,7 +31,7 @@ class Problem(NamedTuple):
     tma: bool  # descriptors can address the weights
     format: Format | None = None
     multiplies_codes: bool = False
-    is_native: bool = True  # this GPU can do that, which a plan for another does not show
+    is_native: bool = True  # else they are widened first, as under a plan for a later GPU
     rounded_block: int = 0  # so many of its outputs share a scale, as the next one's inputs
 
     @property
@@ -74,12 +74,9 @@ def problems(
 
     rounding = spec.down_format.rounding if spec.down_format else None
     block = max(0, rounding.block) if rounding and not spec.lora_lanes(down=True) else 0
-    return (
-        problem(["up", "gate"], spec.width, spec.hidden, spec.pairing)._replace(
-            rounded_block=block
-        ),
-        problem(["down"], spec.out_features, spec.width, Pairing.NONE),
-    )
+    up = problem(["up", "gate"], spec.width, spec.hidden, spec.pairing)
+    down = problem(["down"], spec.out_features, spec.width, Pairing.NONE)
+    return up._replace(rounded_block=block), down
 
 
 def power_of_two_within(size: float, most: int) -> int:

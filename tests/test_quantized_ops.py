@@ -69,7 +69,7 @@ BAD_STACKS = [
     ("int8", dict(scale=ones(3, 192).double()), "scale must be torch.float32 .* got torch.float64"),
     ("int8", dict(input_scale=ones()), "input_scale and input_block need `inputs`"),
     ("w8a8", dict(smoothing=ones(96)), r"smoothing must have shape \[1, 160\] .* got \[1, 96\]"),
-    ("w8a8", dict(smoothing=ones()), r"smoothing must be \[depth\] or \[E, depth\], got \[\]"),
+    ("w8a8", dict(smoothing=ones()), r"smoothing must have shape \[1, 160\] .* got \[1, 1\]"),
     ("fp8-block", dict(input_block=64), "take a block of -1 or 128, got 64"),
     ("fp8-block", dict(input_block="128"), "input_block must be an int, got '128'"),
     ("fp8-block", dict(block=(64, 128)), r"must have shape \[3, 4, 2\] .* got \[3, 2, 2\]"),
@@ -221,9 +221,8 @@ def test_dumped_kernels_run_by_themselves(tmp_path):
 @pytest.mark.parametrize(
     "arch, name, calls, instruction",
     [
-        ("sm_80", "fp8-weights", {"thin": 2}, "mma.sync.aligned.m16n8k16"),
+        ("sm_80", ["fp8-weights", "w8a8"], {"thin": 2}, "s32.s8.s8"),
         ("sm_89", "fp8-block", {"slot": 1, "wide": 4096}, "e4m3.e4m3"),
-        ("sm_90", "w8a8", {"thin": 2}, "s32.s8.s8"),
         ("sm_100", "nvfp4-inputs", {"thin": 2}, "kind::mxf4nvf4"),
     ],
 )

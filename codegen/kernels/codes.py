@@ -6,6 +6,7 @@ import triton.language as tl
 from moefuse.codegen.kernels.basics import INTERPRETED, narrow, spread
 
 WHOLE_NUMBERS = tl.constexpr(1.5 * 2**23)  # fp32's step is 1 here, so a sum with it rounds
+WHOLE_BITS = tl.constexpr(0x4B400000)  # of that number
 
 
 @triton.jit
@@ -69,9 +70,8 @@ def encode(value: tl.tensor, code: tl.constexpr, has_fp8: tl.constexpr) -> tl.te
     elif code == "fp8":
         # So scaled, a number has the code's exponent, and its subnormals are fp32's.
         bits = (nearest_code(value, code) * 2.0**-120).to(tl.uint32, bitcast=True)
-        return tl.where(value == value, (bits >> 24 & 0x80) | (bits >> 20 & 0x7F), 0x7F).to(
-            tl.uint8
-        )
+        byte = (bits >> 24 & 0x80) | (bits >> 20 & 0x7F)
+        return tl.where(value == value, byte, 0x7F).to(tl.uint8)
     else:
         bits = (nearest_code(value, code) * 2.0**-126).to(tl.uint32, bitcast=True)
         nibbles = (bits >> 28 & 8) | (bits >> 22 & 7)
@@ -151,5 +151,5 @@ def integer_values(
     else:
         bits = stored.to(tl.uint8, bitcast=True).to(tl.uint32 if last > 15 else tl.uint16)
         shifted, zero = (bits ^ (exponent | 128)).to(dtype, bitcast=True), zero + 128
-    offset = (zero + 0x4B400000).to(tl.float32, bitcast=True) - (WHOLE_NUMBERS - (1 << last))
+    offset = (zero + WHOLE_BITS).to(tl.float32, bitcast=True) - (WHOLE_NUMBERS - (1 << last))
     return minus(shifted, spread(narrow(offset, dtype), shifted))

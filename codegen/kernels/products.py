@@ -51,10 +51,8 @@ def add_byte_products(
             inputs = inputs.to(tl.float8e4nv, bitcast=True)
             tile = tile.to(tl.float8e4nv, bitcast=True)
         else:
-            inputs, tile = (
-                fp8_values(inputs, tl.float16, False),
-                fp8_values(tile, tl.float16, False),
-            )
+            inputs = fp8_values(inputs, tl.float16, has_fp8=False)
+            tile = fp8_values(tile, tl.float16, has_fp8=False)
     if stack.coding.blocks * gemm.product.blocks == 1:
         return accumulate(sums, inputs, tile, thin, gemm.precision)
     else:

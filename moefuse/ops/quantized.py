@@ -22,6 +22,7 @@ FORMATS = {
 INPUT_FORMATS = ("int8", "fp8", "nvfp4")
 STORAGE = {name: Code(code).dtype for name, (code, _) in FORMATS.items()}
 PER_BYTE = {name: Code(code).per_byte for name, (code, _) in FORMATS.items()}
+DIMENSIONS = {"scale": 3, "zero": 3, "global_scale": 2, "smoothing": 2, "input_scale": 1}
 SHAPES = {
     "global_scale": "[E] or [E, 2]",
     "smoothing": "[depth] or [E, depth]",
@@ -105,15 +106,11 @@ def operands_of(stack: Quantized) -> dict[str, Tensor]:
     for name in OPERAND_DTYPES:
         if (tensor := getattr(stack, name)) is None:
             continue
-        if name == "input_scale":
-            tensor = tensor.reshape(-1)
-        elif name == "smoothing":
-            tensor = tensor[None] if tensor.dim() == 1 else tensor
-        elif name == "scale" and stack.swizzled and tensor.dim() > 1:
-            tensor = tensor.flatten(1)
-        else:
-            missing = (2 if name == "global_scale" else 3) - tensor.dim()
-            tensor = tensor[(..., *[None] * missing)] if missing > 0 else tensor
+        dims = 2 if name == "scale" and stack.swizzled else DIMENSIONS[name]
+        if tensor.dim() > dims and (name == "input_scale" or dims < DIMENSIONS[name]):
+            tensor = tensor.flatten(dims - 1)
+        for _ in range(dims - tensor.dim()):
+            tensor = tensor.unsqueeze(0 if name == "smoothing" else -1)
         found[name] = tensor
     return found
 
@@ -152,8 +149,6 @@ def check_kinds(name: str, stack: Quantized) -> None:
             raise TypeError(f"{name}.{field} must be a tensor, got {type(value).__name__}")
         if field in SHAPES and value is not None and not (value.dim() <= 2 and value.numel()):
             raise ValueError(f"{name}.{field} must be {SHAPES[field]}, got {list(value.shape)}")
-    if stack.smoothing is not None and stack.smoothing.dim() == 0:
-        raise ValueError(f"{name}.smoothing must be {SHAPES['smoothing']}, got []")
     if not isinstance(stack.input_block, int | torch.SymInt | None):
         raise TypeError(f"{name}.input_block must be an int, got {stack.input_block!r}")
     if stack.format == "nvfp4" and stack.scale.dtype is torch.uint8:  # it would mean E8M0
