@@ -1,6 +1,5 @@
 """The narrow numbers in which weights are stored, and to which activations are rounded."""
 
-import math
 from enum import StrEnum
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 INT4_OFFSET = 8  # a nibble is unsigned, and this one means 0 unless a zero point says otherwise
 E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)  # the bits are the exponent of a power of two
+FP4_ARCHS = (100, 103, 120)  # Triton 3.6 fails to compile scaled dots for sm_110 and sm_121
 
 
 class Code(StrEnum):
@@ -36,8 +36,10 @@ class Code(StrEnum):
         return {Code.INT8: 127.0, Code.INT4: 7.0, Code.FP8: 448.0, Code.FP4: 6.0}[self]
 
     def is_native(self, arch: int) -> bool:
-        """Whether that GPU has instructions for it."""
-        return arch >= {Code.INT8: 0, Code.FP8: 89, Code.FP4: 100}.get(self, math.inf)
+        """Whether kernels for that GPU can use instructions for it."""
+        if self is Code.FP4:
+            return arch in FP4_ARCHS
+        return self is Code.INT8 or (self is Code.FP8 and arch >= 89)
 
     def nearest(self, values: Tensor) -> Tensor:
         """Round to the numbers that it can hold, with ties to even. The dtype stays."""
