@@ -113,6 +113,8 @@ def _grouped_gemm_tiles(case: Case, problem: Problem, rows: int, persists: bool)
         tiles = [Tile(*each) for each in FLOAT32]
     elif problem.format:
         sizes = THIN_CODES if case.regime.schedule is Schedule.THIN else WIDE_CODES
+        if problem.rescales:  # each sum takes two registers
+            sizes = [each for each in sizes if rows * each[0] <= 64 * 32 * each[2]]
         tiles = [quantized_tile(problem, rows), *(Tile(*each) for each in sizes)]
     elif case.regime.schedule is Schedule.THIN:
         tiles = [Tile(*each, tma=rows == 64) for each in THIN]

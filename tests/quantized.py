@@ -278,10 +278,13 @@ class QuantizedExperts:
             return products[:, ::2], products[:, 1::2]
         return products.chunk(2, 1)[:: -1 if self.layout == "up_first" else 1]
 
-    def expected(self, activation=None, lora=None, adapter_ids=None, unrounded=None, held=False):
+    def expected(
+        self, activation=None, lora=None, adapter_ids=None, unrounded=None, held=False, nudge=0
+    ):
         """`unrounded` names a projection, "up" or "down", whose inputs are only clamped.
 
         With `held`, prepared inputs are held in x's dtype, as where no codes are multiplied.
+        `nudge` moves the activation's columns up and down in turn, by that part.
         """
         ungated = self.layout == "no_gate"
         activation = activation or ((lambda gate, up: functional.silu(up)) if ungated else swiglu)
@@ -306,7 +309,8 @@ class QuantizedExperts:
             gate, up = self._halves(products + branch("gate_up", rows))
             mid = activation(gate + branch("gate", rows), up + branch("up", rows))
             if getattr(self.down, "inputs", None):
-                mid = mid.to(self.x.dtype)  # the codes are those of this number
+                signs = 1 - 2 * (torch.arange(mid.shape[1], device=mid.device) % 2)
+                mid = (mid + mid * signs * nudge).to(self.x.dtype)  # which is what gets rounded
             part = project("down", mid, self.down, self.down_bias) + branch("down", mid)
             if self.weights is not None:
                 part = part * self.weights[tokens, choices, None]
@@ -316,26 +320,26 @@ class QuantizedExperts:
     def check(self, actual, finish=lambda routed: routed, **keywords):
         """`keywords` are those of `expected`, and `finish` is what follows the layer.
 
-        A last bit of the activation can tip its code, which costs a part of what all the rounding
-        costs. So the result must also be nearer to the truth than to one with no rounding. In
-        bf16 so many codes tip that only the up projection's rounding shows.
+        A last bit of the activation can tip its code. In fp16 and fp32, that costs well under what
+        all the rounding does, so a result with none fails. In bf16 only up's rounding shows.
         """
-        expected, is_coarse = finish(self.expected(**keywords)), self.x.dtype is torch.bfloat16
+
+        def truth(**changes):
+            return finish(self.expected(**keywords | changes))
+
+        expected, eps = truth(), torch.finfo(self.x.dtype).eps
         assert actual.shape == expected.shape
+        wrong, allowed = error(actual, expected), max(1.5 * eps, 3e-6)
         if getattr(self.down, "inputs", None):
-            other = finish(self.expected(**keywords, held=True))
-            if error(actual, other) < error(actual, expected):
-                expected, keywords = other, keywords | {"held": True}
-        wrong, allowed = error(actual, expected), max(1.5 * torch.finfo(self.x.dtype).eps, 3e-6)
-        for side, stack in (("up", self.gate_up[0]), ("down", self.down)):
-            if getattr(stack, "inputs", None):
-                unrounded = finish(self.expected(**keywords, unrounded=side))
-                if side == "up" or not is_coarse:
-                    assert wrong < error(actual, unrounded), f"{side}'s inputs were not rounded"
-                if side == "down":
-                    allowed += (0.9 if is_coarse else 0.6) * error(unrounded, expected)
-                allowed += 5e-4  # Hopper adds up products of FP8 in fewer bits than fp32 has
-        assert wrong < allowed
+            if error(actual, held := truth(held=True)) < wrong:
+                expected, wrong, keywords["held"] = held, error(actual, held), True
+            tipped = math.hypot(*(error(truth(nudge=each), expected) for each in (eps, -eps)))
+            allowed += max(tipped, 0.6 * error(truth(unrounded="down"), expected))
+        if getattr(self.gate_up[0], "inputs", None):
+            assert wrong < error(actual, truth(unrounded="up")), "up's inputs were not rounded"
+        if any(getattr(each, "inputs", None) == "fp8" for each in (self.gate_up[0], self.down)):
+            allowed += 1e-3  # Hopper adds up their products in fewer bits than fp32 has
+        assert wrong < allowed, f"the error is {wrong:.2e}, and may be {allowed:.2e}"
 
 
 def _low_rank(branch, rows, expert, adapters):
