@@ -35,26 +35,27 @@ template <class G> struct Multiplier {
 
     template <int HEIGHT> __device__ __forceinline__ void multiply() {
         constexpr bool IN_BLOCKS = G::MULTIPLIES_CODES && F::GROUPED;
+        constexpr bool ENDS_WITH_SCALES = G::MULTIPLIES_CODES && !F::GROUPED;
 #pragma unroll
         for (int i = 0; i < HEIGHT / 2 * IN_BLOCKS; ++i) sums[0][i] = sums[1][i] = 0;
 #pragma unroll 1
-        for (int step = 0;; release_stage()) {
+        for (int step = 0; step < L::STEPS; ++step) {
             stage.full().wait(stage.lap);
             const StageProducts<G, HEIGHT> products = {stage, group, step == 0};
             if constexpr (G::DECODES) products.decoded(sums);
             else if constexpr (IN_BLOCKS) products.in_blocks(sums);
             else products.as_stored(sums);
-            if (++step == L::STEPS) break;
+            if (!ENDS_WITH_SCALES || step + 1 < L::STEPS) release_stage();
         }
         pin_sums<HEIGHT>();
-        if constexpr (G::MULTIPLIES_CODES && !IN_BLOCKS) {
+        if constexpr (ENDS_WITH_SCALES) {
             StageProducts<G, HEIGHT>{stage}.scale(sums, factors);
+            release_stage();
         } else {
 #pragma unroll
             for (int i = 0; i < HEIGHT * G::SCALES_SUMS; ++i)
                 sums[i % 2][i / 2] = __fmul_rn(sums[i % 2][i / 2], factors[i % 2][i / 4 % 2]);
         }
-        release_stage();
         if constexpr (G::LANES > 0) expand<HEIGHT>();
     }
 
