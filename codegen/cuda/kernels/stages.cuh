@@ -12,8 +12,8 @@ template <class Part> constexpr bool present = !same_type<Part, Absent>;
 // The rows of a stack from `row` on. A negative expert has none.
 template <class Shape>
 __device__ inline Factors<Shape> factors_of(
-    Stack<typename Shape::Weight> stack, const typename Shape::Input* input, int expert, int row,
-    typename Shape::Format format = {}, int first_row = 0
+    const Stack<typename Shape::Weight>& stack, const typename Shape::Input* input, int expert,
+    int row, const typename Shape::Format& format = {}, int first_row = 0
 ) {
     const int rows = expert < 0 ? 0 : Shape::rows - row;
     return {
