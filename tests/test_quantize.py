@@ -21,7 +21,7 @@ from tests.adapter_folders import STACKS, base_model, prompts, save_adapter
 from tests.support import DEVICE, error, in_float64
 
 pytestmark = pytest.mark.usefixtures("by_definition")
-# The relative error of normal weights. Without the search for a clip, those of 4 bits exceed it.
+# Of the relative error of normal weights.
 BOUNDS = {"int8": 0.008, "fp8": 0.028, "int4": 0.1, "nvfp4": 0.09, "mxfp4": 0.115}
 
 
@@ -286,7 +286,7 @@ def test_lora_is_computed_or_refused(family, tmp_path, ran):
     tuned = moefuse.quantize(peft.PeftModel.from_pretrained(dense, tmp_path), "int4")
     assert error(tuned(tokens).logits, expected) < 1e-4
     assert ran[-1] and ran[-2]
-    moefuse.prepare(tuned)
+    moefuse.prepare(tuned)  # finds no target missed
     with pytest.raises(TypeError, match="nothing can be merged into them"):
         tuned.merge_adapter()
 

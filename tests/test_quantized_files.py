@@ -76,6 +76,10 @@ def make_newer(file):
     save_file(tensors, file, {"moefuse": json.dumps(manifest)})
 
 
+def change_a_setting(file):
+    file.write_bytes(file.read_bytes().replace(b"1e-06", b"1e-07"))
+
+
 def flip_a_bit(file):
     data = file.read_bytes()
     file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
@@ -85,6 +89,7 @@ def flip_a_bit(file):
     ("spoil", "settings", "message"),
     [
         (make_newer, {}, "has format 2, and this moefuse reads up to format 1"),
+        (change_a_setting, {}, "its manifest is not as it was saved"),
         (flip_a_bit, {}, "is damaged: `model.layers.0"),
         (lambda file: file.write_bytes(file.read_bytes()[:-9]), {}, "is damaged"),
         (lambda file: save_file({"a": torch.ones(1)}, file), {}, "not written by moefuse"),

@@ -219,7 +219,7 @@ def _check_no_target_is_missed(model: nn.Module) -> None:
     configs = [c for part in model.modules() for c in vars(part).get("peft_config", {}).values()]
     targets = tuple(f".{t}" for c in configs for t in getattr(c, "target_parameters", None) or ())
     adapted = layers_by_parameter(model)
-    for path, module in model.named_modules():
+    for path, module in model.named_modules() if adapted else ():  # a config may outlive its layers
         is_target = f".{path}".replace(".base_layer", "").endswith(targets)
         if isinstance(module, QuantizedStack) and is_target and path not in adapted:
             raise late_adapters_error(path)

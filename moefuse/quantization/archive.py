@@ -16,7 +16,7 @@ from moefuse.ir import files
 
 FORMAT = 1
 FILE_NAME = "quantized.safetensors"
-_MANIFEST = "moefuse"  # its key among the file's metadata
+_MANIFEST, _MANIFEST_CHECKSUM = "moefuse", "moefuse_checksum"  # keys of the file's metadata
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
@@ -30,15 +30,23 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
 
 
+def _metadata(manifest: str) -> dict[str, str]:
+    checksum = str(zlib.crc32(manifest.encode()))
+    return {"format": "pt", _MANIFEST: manifest, _MANIFEST_CHECKSUM: checksum}
+
+
 def _manifest(path: Path) -> dict[str, Any]:
     try:
         with safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get(_MANIFEST)
+            metadata = file.metadata() or {}
     except SafetensorError as failure:
         raise ValueError(f"{path} is damaged, or is no safetensors file: {failure}") from None
-    if text is None:
+    if (text := metadata.get(_MANIFEST)) is None:
         raise ValueError(f"{path} was not written by moefuse.save_quantized")
-    return files.parse(text, str(path), FORMAT)
+    manifest = files.parse(text, str(path), FORMAT)
+    if not _metadata(text).items() <= metadata.items():
+        raise ValueError(f"{path} is damaged: its manifest is not as it was saved")
+    return manifest
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], manifest: Mapping[str, Any]) -> None:
@@ -59,7 +67,7 @@ def write(path: Path, tensors: Mapping[str, Tensor], manifest: Mapping[str, Any]
     with files.replacing(path) as draft:
         draft.touch()
         usual = draft.stat().st_mode  # safetensors lets only the owner read
-        save_file(stored, draft, {"format": "pt", _MANIFEST: text})
+        save_file(stored, draft, _metadata(text))
         draft.chmod(usual)
 
 
@@ -70,7 +78,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     manifest = _manifest(path)
     with safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    expected = manifest.get("checksums", {})
+    expected = manifest["checksums"]
     for name in sorted({*tensors, *expected}):
         if name not in tensors or _checksum(tensors[name]) != expected.get(name):
             raise ValueError(f"{path} is damaged: `{name}` is not as it was saved")
