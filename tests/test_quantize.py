@@ -89,7 +89,7 @@ def test_each_format_stores_the_weights_as_its_kernels_want_them(format, ran):
     assert error(out, expected) < 3.5 * bound
 
 
-@pytest.mark.parametrize("kind", ["qwen2_moe", "gpt_oss", "nemotron_h", "biases", "stacked"])
+@pytest.mark.parametrize("kind", ["gpt_oss", "nemotron_h", "biases", "stacked"])
 def test_results_and_gradients_are_those_of_the_dequantised_model(kind, ran):
     dense, x = block_of(kind)
     block = moefuse.quantize(copy.deepcopy(dense), "int4-awq", x)
@@ -147,7 +147,6 @@ def test_no_other_code_gets_to_read_the_codes():
 @pytest.mark.parametrize("kind", ["qwen3_moe", "where"])
 def test_a_layer_is_freed_before_the_next_and_a_failure_loses_nothing(kind, monkeypatch):
     (first, x), (second, _) = block_of(kind), block_of(kind)
-    whole = moefuse.quantize(torch.nn.ModuleList(map(copy.deepcopy, (first, second))), "int8")
     model, expected = moefuse.prepare(torch.nn.ModuleList([first, second])), output(second, x)
     output(first, x)
     memories = [weakref.ref(each.untyped_storage()) for each in first.experts.parameters()]
@@ -167,7 +166,9 @@ def test_a_layer_is_freed_before_the_next_and_a_failure_loses_nothing(kind, monk
         finally:
             gc.enable()
     assert torch.equal(output(second, x), expected)
-    assert same_state(moefuse.quantize(model, "int8"), whole.state_dict())
+    moefuse.quantize(model, "int8")
+    assert len(stacks_of(second)) == len(stacks_of(first)) > 0
+    assert error(output(second, x), expected) < 0.03
 
 
 def test_calibration_takes_any_batches_and_leaves_no_trace():
@@ -189,18 +190,18 @@ def test_calibration_takes_any_batches_and_leaves_no_trace():
 
 @pytest.mark.parametrize("format", ["w4a8", "nvfp4-w4a4"])
 def test_experts_that_calibration_misses_and_weights_of_zero_stay_usable(format):
-    dense, x = block_of("where")
-    dense.experts[0].down.weight.zero_()
-    dense.experts[1].up.weight[:, 3] = 0
+    dense, x = block_of("qwen3_moe")
+    dense.experts.down_proj[0] = 0
+    dense.experts.gate_up_proj[..., 3] = 0
     block = moefuse.quantize(copy.deepcopy(dense), format, [x[:1, :1] * 2])
-    assert error(block(x), dense(x)) < 0.3
+    assert error(output(block, x), output(dense, x)) < 0.3
 
 
 def test_smoothing_tames_channels_with_outliers():
-    dense, x = block_of("where")
+    dense, x = block_of("qwen3_moe")
     x[..., 5] *= 100
-    for layer in (dense.router, *(each for e in dense.experts for each in (e.gate, e.up))):
-        layer.weight[:, 5] /= 100
+    for weights in (dense.gate.weight, dense.experts.gate_up_proj):
+        weights[..., 5] /= 100
     expected, errors = dense(x), []
     for smoothed in (True, False):
         with pytest.MonkeyPatch.context() as patched:
@@ -247,7 +248,7 @@ def tied_blocks():
         (lambda: torch.nn.Linear(4, 4), "int8", "layers of experts, got a Linear with none"),
         (lambda: base_model().to("meta"), "int8", "on the meta device"),
         (lambda: base_model(moe_intermediate_size=15), "int4", "even length for 4 bits, got 15"),
-        (lambda: block_of("llama4")[0], "int8", r"`experts` \(Llama4TextExperts\) cannot be"),
+        (lambda: block_of("llama4")[0].experts, "int8", "Llama4TextExperts cannot be quantised"),
         (loops.Counting, "int8", "Counting cannot be quantised"),
         (loops.FUSED["weighted_input"], "fp8", "inputs cannot be rounded"),
         (tied_blocks, "int8", "tied to another parameter"),

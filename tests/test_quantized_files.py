@@ -1,6 +1,7 @@
 """`save_quantized` and `load_quantized`."""
 
 import copy
+import gc
 import json
 import weakref
 from pathlib import Path
@@ -140,5 +141,6 @@ def test_transformers_never_makes_up_experts(tmp_path):
     with pytest.raises(RuntimeError, match="mismatched_sizes"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     alive = weakref.ref(model)
+    gc.collect()  # the garbage of `prepare`
     del model
     assert alive() is None
