@@ -39,6 +39,7 @@ def _in_cuda(
         return left
     others = [f"{name}={value!r}" for name, value in options.changed().items() if name != "target"]
     others += ["LoRA"] if spec.branches else []
+    others += ["quantised weights"] if spec.is_quantized else []
     raise ValueError(
         f"target='cuda' cannot go with {', '.join(sorted(others))} for this layer. It has the slot "
         "schedule with sharing='fold' and without LoRA; and on sm_90, for 16-bit layers whose "

@@ -88,9 +88,11 @@ class Case(NamedTuple):
         if self.suits_hopper_gemm:
             return self.complete(hopper.own_tactic(spec, regime, self.gpu, self.tokens))
         if forced and not interpreting():
+            advice = "Codes must lie along their rows, and zero points be integers"
+            advice = advice if spec.is_quantized else "Add schedule='slot'"
             raise ValueError(
                 f"target='cuda' has no {regime.schedule} kernels for this call: they need an sm_90 "
-                "GPU, and weights whose rows are aligned to 16 bytes. Add schedule='slot'"
+                f"GPU, and weights whose rows are aligned to 16 bytes. {advice}"
             )
         tactic = default_tactic(spec, self.layouts, regime, self.gpu, self.tokens, self.tf32)
         if self.has_fixed_tiles:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from moefuse.codegen.cuda.formats import suits_formats
 from moefuse.codegen.cuda.geometry import GROUP_ROWS, SHARED_BYTES, Geometry
+from moefuse.ir.codes import Code
 from moefuse.ir.device import Device
 from moefuse.ir.layout import ALIGNMENT, Layouts
 from moefuse.ir.plan import Regime, Stage
@@ -77,6 +78,8 @@ def suits_strategy(finalize: Finalize, sharing: Sharing | None) -> bool:
 
 def suits_call(spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device) -> bool:
     stacks = [layouts[name] for name in ("gate", "up", "down") if name in layouts]
+    # A plan for a later GPU may multiply FP4 codes.
+    sides = [Geometry.of(spec, stage, regime) for stage in (Stage.UP, Stage.DOWN)]
     return (
         suits_layer(spec, gpu)
         and suits_strategy(regime.finalize, regime.sharing)
@@ -84,6 +87,9 @@ def suits_call(spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device) -> 
         and all(stack.suits_tma(1 if stack.transposed else 2) for stack in stacks)
         and stacks[0].transposed == layouts["up"].transposed
         and suits_formats(spec, layouts)
+        and not any(
+            each.multiplies_codes and each.format and each.format.code is Code.FP4 for each in sides
+        )
     )
 
 

@@ -5,14 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
+from moefuse.codegen.cuda.compiler import compile_cuda
+from moefuse.ir.device import REFERENCE_DEVICES
 from moefuse.ir.plan import Stage
 from moefuse.ops import LowRank, Quantized
 from moefuse.runtime import executor, hopper, operator
+from moefuse.runtime.case import Case
+from moefuse.runtime.operands import layouts_of
 from tests.quantized import FORMATS, QuantizedExperts, Recipe
-from tests.support import DEVICE
+from tests.support import DEVICE, error
 from tests.test_hopper import on_hopper
-
-pytestmark = [pytest.mark.gpu, on_hopper]
 
 RECIPES = FORMATS | {
     "int4-awq": FORMATS["int4-awq"]._replace(zero=torch.uint8),  # Triton takes those of floats
@@ -27,7 +29,7 @@ LAYOUTS = ["gate_first", "interleaved", "separate", "up_first", "no_gate"]
 KINDS = ["int8", "int4-zeros", "mxfp4", "fp8-static", "fp8-block"]  # of stage
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def in_cuda(chosen):
     operator.reload_tactics()
     yield
@@ -35,11 +37,16 @@ def in_cuda(chosen):
     assert products and all(kernel.cuda for kernel in products)
 
 
+def in_cuda_on_hopper(test):
+    return pytest.mark.gpu(on_hopper(pytest.mark.usefixtures("in_cuda")(test)))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     "schedule, tokens", [("slot", 1), ("slot", 7), ("thin", 19), ("wide", 700)]
 )
 @pytest.mark.parametrize("name", RECIPES)
+@in_cuda_on_hopper
 def test_each_format(name, schedule, tokens, dtype):
     turn = list(RECIPES).index(name) + tokens + (dtype is torch.float16)
     sizes = [(1344, 192), (352, 320), (2880, 96)][turn % 3]
@@ -53,6 +60,7 @@ def test_each_format(name, schedule, tokens, dtype):
 
 @pytest.mark.parametrize("choice", range(len(hopper.SHAPES)))
 @pytest.mark.parametrize("name", KINDS)
+@in_cuda_on_hopper
 def test_each_tile_with_adapters(name, choice, monkeypatch):
     def tactic_for(case):
         tiles = {
@@ -75,6 +83,7 @@ def test_each_tile_with_adapters(name, choice, monkeypatch):
 @pytest.mark.parametrize("schedule", ["slot", "thin"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["int8", "int4", "fp8", "mxfp4"])
+@in_cuda_on_hopper
 def test_every_byte_decodes_exactly(name, dtype, schedule):
     """One-hot inputs and an identity for the down projection make the result the weights."""
     stored = (torch.arange(256, device=DEVICE)[:, None] + torch.arange(32, device=DEVICE)).byte()
@@ -88,3 +97,56 @@ def test_every_byte_decodes_exactly(name, dtype, schedule):
     layer = QuantizedExperts(x, ids, None, (up,), down[None], "no_gate")
     out = layer.run(activation="identity", schedule=schedule, target="cuda")
     assert torch.equal(out.float(), up.dequantized()[0].T)
+
+
+@in_cuda_on_hopper
+@pytest.mark.parametrize("depth, allowed", [(4096, 0.02), (14336, 1e-3)])
+def test_deep_sums_of_fp8_keep_their_precision(depth, allowed):
+    """With no negative term, all that is cut off adds up."""
+    layer = QuantizedExperts.random(
+        ["fp8-token", None], 40, depth, 128, 2, 1, torch.float16, "no_gate"
+    )
+    layer.x.abs_()
+    layer.gate_up[0].codes.view(torch.uint8).bitwise_and_(127)
+    assert error(layer.run(schedule="thin", finalize="separate"), layer.expected()) < allowed
+
+
+def case_of(layer, monkeypatch, **options):
+    """On an H100, whatever runs the test."""
+    calls = []
+    monkeypatch.setattr(operator, "_evaluate", lambda *call: calls.append(call) or [None])
+    layer.run(**{"arch": "sm_90", "finalize": "separate"} | options)
+    ((runner, operands),) = calls
+    return Case(runner.program, layouts_of(runner.named(operands)), REFERENCE_DEVICES["sm_90"], 1)
+
+
+@pytest.mark.parametrize(
+    "name, schedule, instruction",
+    [
+        ("mxfp4", "slot", "mma.sync"),
+        ("fp8-block", "slot", "e4m3x2"),
+        ("int4-zeros", "thin", "k16.f32.bf16.bf16"),
+        ("fp8-block", "thin", "k32.f32.e4m3.e4m3"),
+        ("w8a8-static", "thin", "k32.s32.s8.s8"),
+    ],
+)
+def test_each_kind_of_product_compiles(name, schedule, instruction, monkeypatch):
+    finalize = "owned" if schedule == "slot" else "separate"
+    case = case_of(QuantizedExperts.random(name), monkeypatch, schedule=schedule, finalize=finalize)
+    (kernel,) = [k for k in executor.choose_kernels(*case) if k.name.endswith(("_up", "_slot"))]
+    compiled = compile_cuda(kernel.source, kernel.file_name, 90)
+    assert instruction in compiled.ptx and "serialized" not in compiled.log
+
+
+@pytest.mark.parametrize(
+    "name, hidden, options",
+    [
+        ("int4-awq", 160, {}),  # its zero points are floats
+        ("int4", 176, {}),  # a row of 88 bytes
+        ("int8", 160, {"transposed": True}),
+        ("nvfp4-inputs", 160, {"arch": "sm_100"}),
+    ],
+)
+def test_triton_takes_what_cuda_cannot(name, hidden, options, monkeypatch):
+    layer = QuantizedExperts.random(name, hidden=hidden)
+    assert case_of(layer, monkeypatch, schedule="thin", **options).default.target == "triton"

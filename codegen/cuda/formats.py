@@ -5,9 +5,13 @@ import torch
 from moefuse.codegen.cuda.module import CUDA_TYPES, CudaEntry
 from moefuse.codegen.cuda.record import Record
 from moefuse.codegen.layer import Layer
+from moefuse.ir.codes import Code
 from moefuse.ir.formats import OF_WEIGHTS, WHOLE, Format
 from moefuse.ir.layout import ALIGNMENT, Layouts
 from moefuse.ir.spec import MoeSpec, Pairing
+
+# Hopper adds up products of FP8 in about 14 bits. A deeper sum is moved to fp32 block by block.
+DEEPEST_FP8_SUM = 4096
 
 
 def suits_formats(spec: MoeSpec, layouts: Layouts) -> bool:
@@ -22,8 +26,10 @@ def suits_formats(spec: MoeSpec, layouts: Layouts) -> bool:
     return all(layouts[gate].dtype == layouts[up].dtype for gate, up in gates)
 
 
-def is_grouped(format: Format, multiplies_codes: bool) -> bool:
-    """Whether scales must apply before a sum is complete."""
+def is_grouped(format: Format, depth: int, multiplies_codes: bool) -> bool:
+    """Whether scales apply before a sum is complete."""
+    if multiplies_codes and format.code is Code.FP8 and depth > DEEPEST_FP8_SUM:
+        return True
     input_block = format.rounding.block if format.rounding and multiplies_codes else WHOLE
     return format.zeros or (format.block_depth, input_block) != (WHOLE, WHOLE)
 
@@ -43,7 +49,7 @@ def print_format(
         DEPTH=depth,
         BLOCK_ROWS=rows if format.block_rows == WHOLE else format.block_rows,
         BLOCK_DEPTH=depth if format.block_depth == WHOLE else format.block_depth,
-        GROUPED=is_grouped(format, multiplies_codes),
+        GROUPED=is_grouped(format, depth, multiplies_codes),
         HALVES=format.halves,
         INTERLEAVED=side == "up" and spec.pairing is Pairing.INTERLEAVED,
         SWIZZLED=format.swizzled,

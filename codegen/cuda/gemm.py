@@ -13,7 +13,7 @@ from moefuse.codegen.cuda.module import CUDA_TYPES, CudaEntry
 from moefuse.codegen.cuda.printer import print_activation
 from moefuse.codegen.cuda.record import Record
 from moefuse.codegen.cuda.wgmma import print_code_product, print_held_product, print_product
-from moefuse.codegen.inputs import rounds_in_epilogue
+from moefuse.codegen.inputs import multiplied, rounds_in_epilogue
 from moefuse.codegen.launch import CudaLaunch, Kernel, TensorMap
 from moefuse.codegen.layer import Layer, Side
 from moefuse.codegen.printer import enclose, indent
@@ -122,12 +122,7 @@ def _declare_format(
         DECODES=geometry.decodes,
         MULTIPLIES_CODES=as_codes,
         STAGE_GROUPS=geometry.groups(tile),
-        SCALES_SUMS=format is not None
-        and (
-            not geometry.is_grouped
-            or bool(format.global_scales)
-            or not (as_codes or format.code.is_integer)
-        ),
+        SCALES_SUMS=geometry.scales_sums,
     )
     if format is None:
         return
@@ -154,11 +149,8 @@ def _geometry(layer: Layer, side: Side) -> Geometry:
 
 
 def _inputs(layer: Layer, entry: CudaEntry, side: Side) -> str:
-    """The tensor whose rows the weights multiply."""
     as_codes = _geometry(layer, side).multiplies_codes
-    name = f"{side.stage}_{'codes' if as_codes else 'values'}"
-    name = name if layer.holds(name) else "x" if side.stage is Stage.UP else "mid"
-    return entry.pointer(name, torch.uint8 if as_codes else layer.spec.dtype)
+    return entry.pointer(multiplied(layer, side), torch.uint8 if as_codes else layer.spec.dtype)
 
 
 def _cells(layer: Layer, entry: CudaEntry) -> str:

@@ -39,7 +39,17 @@ class Geometry(NamedTuple):
 
     @property
     def is_grouped(self) -> bool:
-        return self.format is not None and is_grouped(self.format, self.multiplies_codes)
+        return self.format is not None and is_grouped(
+            self.format, self.depth, self.multiplies_codes
+        )
+
+    @property
+    def scales_sums(self) -> bool:
+        """By a row's scale, a global one, or the power of two that decoding floats leaves over."""
+        if self.format is None:
+            return False
+        decodes_floats = self.decodes and not self.format.code.is_integer
+        return decodes_floats or bool(self.format.global_scales) or not self.is_grouped
 
     @property
     def slice_depth(self) -> int:
