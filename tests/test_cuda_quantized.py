@@ -132,7 +132,12 @@ def case_of(layer, monkeypatch, **options):
 )
 def test_each_kind_of_product_compiles(name, schedule, instruction, monkeypatch):
     finalize = "owned" if schedule == "slot" else "separate"
-    case = case_of(QuantizedExperts.random(name), monkeypatch, schedule=schedule, finalize=finalize)
+    case = case_of(
+        QuantizedExperts.random(name, 1, 1024, 512),
+        monkeypatch,
+        schedule=schedule,
+        finalize=finalize,
+    )
     (kernel,) = [k for k in executor.choose_kernels(*case) if k.name.endswith(("_up", "_slot"))]
     compiled = compile_cuda(kernel.source, kernel.file_name, 90)
     assert instruction in compiled.ptx and "serialized" not in compiled.log
