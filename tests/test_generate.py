@@ -1,6 +1,7 @@
 """`prepare` and `compile` on transformers models, and `generate` after them."""
 
 import copy
+import inspect
 import subprocess
 import sys
 import warnings
@@ -381,3 +382,21 @@ def test_llama4_whose_experts_only_a_graph_shows(launched):
     assert launched.layers == launched.count("moe_route") == 2 * STEPS
     report = moefuse.explain(model, torch.tensor([[5, 9]], device=DEVICE), use_cache=False)
     assert (len(report.fused), report.skipped) == (2, [])
+
+
+@pytest.mark.skipif(
+    "has_post_expert_norm"
+    not in inspect.signature(interface.use_experts_implementation).parameters,
+    reason="this release of transformers has no such experts",
+)
+def test_experts_that_normalise_their_outputs_are_left_alone(launched):
+    model = tiny_model("mixtral")
+    experts = model.model.layers[0].mlp.experts
+    experts.has_post_expert_norm = True
+    experts._apply_post_expert_norm = lambda rows, ids: rows / rows.norm(dim=-1, keepdim=True)
+    tokens = torch.randint(64, (1, 3), device=DEVICE)
+    expected = model(tokens).logits
+    with pytest.warns(UserWarning, match="unfused: it normalises each expert's output"):
+        moefuse.prepare(model)
+    assert error(model(tokens).logits, expected) < 1e-5
+    assert launched.layers == 1
