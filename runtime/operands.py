@@ -31,8 +31,10 @@ def allowed_dtypes(spec: MoeSpec, name: str) -> tuple[torch.dtype, ...]:
         kinds = {"scale": (torch.float32,), "ranks": (torch.int32,)}
         return kinds.get(name.partition("_")[2], COMPUTE_DTYPES)
     stack, _, part = name.partition("_")
-    if name in spec.format_shapes(0):
-        return OPERAND_DTYPES["input_scale" if stack == "x" else part]
+    if stack in spec.stacks and part in OPERAND_DTYPES:
+        return OPERAND_DTYPES[part]
+    if name == "x_scale":
+        return OPERAND_DTYPES["input_scale"]
     if name in spec.stacks and (format := spec.format_of(name)):
         return (format.code.dtype,)
     if name == "x" and spec.x_is_rounded:

@@ -69,8 +69,11 @@ def run_experts(
     """`given` holds the tensors as the caller has them: batched, and perhaps transposed."""
     branches = listed(lora, adapter_ids)
     plan, scalars = plan_call(given, settings, branches, x_scale)
-    x, gate, up, down = given.x, *map(stored, (given.gate, given.up, given.down))
-    scales = packing_of(given, settings.transposed, x_scale).operands()
+    x, gate, up, down = given.x, given.gate, given.up, given.down
+    extras = branches.operands()
+    if isinstance(up, Quantized) or isinstance(down, Quantized):
+        gate, up, down = map(stored, (gate, up, down))
+        extras = [*packing_of(given, settings.transposed, x_scale).operands().values(), *extras]
     if settings.transposed:
         gate, up, down = None if gate is None else gate.mT, up.mT, down.mT
     per_token: list[Any] = [x, given.ids, given.weights]
@@ -79,5 +82,5 @@ def run_experts(
     rows, ids, weights = per_token
     biases = (given.up_bias, given.gate_bias, given.down_bias)
     operands = Operands(rows, ids, up, down, weights, gate, *biases, scalars)
-    out = call_moe(operands, plan, [*scales.values(), *branches.operands()])
+    out = call_moe(operands, plan, extras)
     return out if x.dim() == 2 else out.reshape(*x.shape[:-1], out.shape[-1])
