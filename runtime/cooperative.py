@@ -26,7 +26,10 @@ def suits_layer(spec: MoeSpec, gpu: Device) -> bool:
 
 
 def is_quickest(spec: MoeSpec, gpu: Device) -> bool:
-    """Where it was measured to match Triton's slot kernels or beat them, in fewer launches."""
+    """Where it was measured to match Triton's slot kernels or beat them, in fewer launches.
+
+    Quantised layers have not been measured. They take it because it also rounds their inputs.
+    """
     streamed = spec.top_k * spec.bytes_per_expert  # for each token
     suits = gpu.arch == 90 and spec.dtype.itemsize == 2 and suits_layer(spec, gpu)
     return suits and (spec.is_quantized or 2**24 <= streamed <= 2**28)
