@@ -6,10 +6,7 @@ python -m benchmarks.lora_experts --shapes qwen3 --tokens 1 64 4096
 import argparse
 import copy
 import functools
-import multiprocessing
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import peft
@@ -17,6 +14,7 @@ import torch
 from torch import Tensor
 
 import moefuse
+from benchmarks.caches import fill_in_parallel
 from moefuse.cli.bench import TOLERANCE, WEIGHT_COPIES, token_error
 from moefuse.cli.results import Table
 from moefuse.cli.shapes import DEFAULT_TOKENS, SHAPES
@@ -149,11 +147,8 @@ def main() -> None:
     parser.add_argument("--without", nargs="+", choices=[*CONTENDERS][1:], default=[])
     arguments = parser.parse_args()
     names = [name for name in CONTENDERS if name not in arguments.without or name == REFERENCE]
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for shape in arguments.shapes:
-            for name in (each for each in names if CONTENDERS[each].backend):
-                pool.submit(fill_caches, shape, name, arguments.tokens)
+    compiled = [name for name in names if CONTENDERS[name].backend]
+    fill_in_parallel(fill_caches, arguments.shapes, compiled, arguments.tokens)
     table = Table(["Layer", "Tokens", *names], arguments.shapes)
     print(f"{torch.cuda.get_device_name()}, µs for each call (and over {BASE})\n\n{table.head()}")
     for shape in arguments.shapes:

@@ -6,16 +6,14 @@ python -m benchmarks.quantized --shapes qwen3 gpt-oss --formats int4 fp8 --token
 import argparse
 import copy
 import functools
-import multiprocessing
-import os
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import moefuse
+from benchmarks.caches import fill_in_parallel
 from moefuse.cli.bench import WEIGHT_COPIES, token_error
 from moefuse.cli.results import Table
 from moefuse.cli.shapes import DEFAULT_TOKENS, SHAPES
@@ -93,11 +91,7 @@ def main() -> None:
     parser.add_argument("--tokens", nargs="+", type=int, default=DEFAULT_TOKENS)
     arguments = parser.parse_args()
     formats = [DENSE, *arguments.formats]
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for shape in arguments.shapes:
-            for format in formats:
-                pool.submit(fill_caches, shape, format, arguments.tokens)
+    fill_in_parallel(fill_caches, arguments.shapes, formats, arguments.tokens)
     table = Table(["Layer", "Tokens", *formats], arguments.shapes)
     print(f"{torch.cuda.get_device_name()}, µs for each call (and for its bytes)\n\n{table.head()}")
     for shape in arguments.shapes:

@@ -83,7 +83,7 @@ def suits_call(spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device) -> 
     return (
         suits_layer(spec, gpu)
         and suits_strategy(regime.finalize, regime.sharing)
-        and any(buffer.name == "down_tiles" for buffer in regime.buffers)
+        and regime.has_buffer("down_tiles")
         and all(stack.suits_tma(1 if stack.transposed else 2) for stack in stacks)
         and stacks[0].transposed == layouts["up"].transposed
         and suits_formats(spec, layouts)

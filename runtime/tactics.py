@@ -53,7 +53,7 @@ class Problem(NamedTuple):
 def problems(
     spec: MoeSpec, layouts: Layouts, regime: Regime, gpu: Device
 ) -> tuple[Problem, Problem]:
-    itemsize, buffers = spec.dtype.itemsize, {buffer.name for buffer in regime.buffers}
+    itemsize = spec.dtype.itemsize
 
     def problem(names: list[str], columns: int, depth: int, pairing: Pairing) -> Problem:
         stacks = [layouts[name] for name in names if name in layouts]
@@ -65,7 +65,7 @@ def problems(
             and all(stack.suits_tma(1 if transposed else 2) for stack in stacks)
             and not (transposed and pairing is Pairing.HALVES)
         )
-        of_codes = bool(format) and f"{names[0]}_row_scales" in buffers
+        of_codes = bool(format) and regime.has_buffer(f"{names[0]}_row_scales")
         sizes = (columns, depth, pairing.projections, itemsize)
         is_native = not format or format.code.is_native(gpu.arch)
         if format and format.code is Code.FP4:

@@ -252,6 +252,15 @@ def test_an_eager_forward_that_ignores_its_gate_keeps_its_result(launched):
     assert launched.layers == 1
 
 
+def assert_one_layer_is_left_alone(model, launched, warning):
+    tokens = torch.randint(64, (1, 3), device=DEVICE)
+    expected = model(tokens).logits
+    with pytest.warns(UserWarning, match=warning):
+        moefuse.prepare(model)
+    assert error(model(tokens).logits, expected) < 1e-5
+    assert launched.layers == 1
+
+
 def test_experts_with_an_interface_of_their_own_are_left_alone(launched):
     class OwnInterface(interface.ExpertsInterface):
         _global_mapping = {"grouped_mm": lambda module, x, ids, weights: 2 * x}  # noqa: RUF012
@@ -263,12 +272,9 @@ def test_experts_with_an_interface_of_their_own_are_left_alone(launched):
 
     model = tiny_model("mixtral")
     model.model.layers[0].mlp.experts = Quantised(model.config)
-    tokens = torch.randint(64, (1, 3), device=DEVICE)
-    expected = model(tokens).logits
-    with pytest.warns(UserWarning, match="Quantised unfused: it has implementations of its own"):
-        moefuse.prepare(model)
-    assert error(model(tokens).logits, expected) < 1e-5
-    assert launched.layers == 1
+    assert_one_layer_is_left_alone(
+        model, launched, "Quantised unfused: it has implementations of its own"
+    )
 
 
 class Halved(torch.Tensor):
@@ -394,9 +400,4 @@ def test_experts_that_normalise_their_outputs_are_left_alone(launched):
     experts = model.model.layers[0].mlp.experts
     experts.has_post_expert_norm = True
     experts._apply_post_expert_norm = lambda rows, ids: rows / rows.norm(dim=-1, keepdim=True)
-    tokens = torch.randint(64, (1, 3), device=DEVICE)
-    expected = model(tokens).logits
-    with pytest.warns(UserWarning, match="unfused: it normalises each expert's output"):
-        moefuse.prepare(model)
-    assert error(model(tokens).logits, expected) < 1e-5
-    assert launched.layers == 1
+    assert_one_layer_is_left_alone(model, launched, "unfused: it normalises each expert's output")

@@ -13,7 +13,7 @@ from moefuse.codegen.cuda.module import CUDA_TYPES, CudaEntry
 from moefuse.codegen.cuda.printer import print_activation
 from moefuse.codegen.cuda.record import Record
 from moefuse.codegen.cuda.wgmma import print_code_product, print_held_product, print_product
-from moefuse.codegen.inputs import multiplied, rounds_in_epilogue
+from moefuse.codegen.inputs import multiplied, rounds_in_epilogue, slots_per_row
 from moefuse.codegen.launch import CudaLaunch, Kernel, TensorMap
 from moefuse.codegen.layer import Layer, Side
 from moefuse.codegen.printer import enclose, indent
@@ -165,7 +165,7 @@ def _cells(layer: Layer, entry: CudaEntry) -> str:
 
 
 def gemm_kernel(layer: Layer, side: Side, summary: str) -> Kernel:
-    spec, tile, is_up = layer.spec, side.tile, side.stage is Stage.UP
+    tile, is_up = side.tile, side.stage is Stage.UP
     entry = CudaEntry(f"moe_{layer.regime.schedule}_{side.stage}", summary, "gemm.cuh")
     transposed, geometry = layer.layouts[side.stacks[0]].transposed, _geometry(layer, side)
     mingled = transposed and side.pairing is Pairing.INTERLEAVED  # no map can part those
@@ -195,11 +195,10 @@ def gemm_kernel(layer: Layer, side: Side, summary: str) -> Kernel:
     projection = _projection(layer, entry, side, panels)
     declare_branches(projection, layer, entry, side, mingled)
     _declare_format(projection, layer, entry, side, panels)
-    by_token = is_up and not (geometry.format and geometry.format.inputs_differ_by_expert)
     projection.constants(
         COLUMNS=side.columns,
         DEPTH=side.depth,
-        SLOTS_PER_ROW=spec.top_k if by_token else 1,
+        SLOTS_PER_ROW=slots_per_row(layer) if is_up else 1,
         GATHERS=is_up,
         GATED=side.pairing is not Pairing.NONE,
         TRANSPOSED=transposed,

@@ -28,7 +28,7 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(spec: MoeSpec, stage: Stage, regime: Regime) -> "Geometry":
-        as_codes = any(buffer.name == f"{stage}_row_scales" for buffer in regime.buffers)
+        as_codes = regime.has_buffer(f"{stage}_row_scales")
         return Geometry(
             spec.stack_size(stage)[1], stage is Stage.DOWN, spec.format_of(stage), as_codes
         )

@@ -67,11 +67,16 @@ class Code(StrEnum):
         """The numbers in fp32."""
         if self.per_byte == 1:
             return stored.float()
-        nibbles = torch.stack([stored & 15, stored >> 4], -1).flatten(-2)
+        nibbles = nibbles_of(stored)
         if self is Code.INT4:
             return nibbles.float() - INT4_OFFSET
         signed = [*E2M1_VALUES, *(-value for value in E2M1_VALUES)]
         return torch.tensor(signed, dtype=torch.float32, device=stored.device)[nibbles.int()]
+
+
+def nibbles_of(stored: Tensor) -> Tensor:
+    """Each in a byte of its own."""
+    return torch.stack([stored & 15, stored >> 4], -1).flatten(-2)
 
 
 def scale_values(scale: Tensor) -> Tensor:

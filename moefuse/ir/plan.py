@@ -62,6 +62,9 @@ class Regime:
     workspace_bytes: sympy.Expr
     sharing: Sharing | None = None
 
+    def has_buffer(self, name: str) -> bool:
+        return any(buffer.name == name for buffer in self.buffers)
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moefuse.integrations.checkpoints.files import StoredWeight
+from moefuse.ir.codes import nibbles_of
 from moefuse.ir.formats import WHOLE
 
 WORDS = (torch.int32,)
@@ -22,7 +23,7 @@ def as_codes(words: Tensor, bits: int) -> Tensor:
 def one_per_byte(words: Tensor, bits: int) -> Tensor:
     """As `Quantized` takes zero points."""
     data = as_codes(words, bits)
-    return torch.stack([data & 15, data >> 4], -1).flatten(-2) if bits == 4 else data
+    return nibbles_of(data) if bits == 4 else data
 
 
 def check_groups_in_order(weight: StoredWeight, part: str, group: int, depth: int) -> None:
